@@ -1,0 +1,1 @@
+"""Makes datasets on disk and owns their format. Never imports dgcli."""

@@ -1,0 +1,119 @@
+"""Files that are whole or absent, locks, and JSON documents that notice damage."""
+
+import glob
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from builders.base.errors import UserError
+from builders.base.progress import say
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` only if the block finishes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield scratch
+        if durable:
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path, name: str | None = None) -> None:
+    """Remove what a killed `replacing` left behind. The caller holds the lock on those files."""
+    for scratch in folder.glob(f".{glob.escape(name) if name else '*'}.*.partial"):
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+
+
+def file_digest(path: Path, algorithm: str = "sha256") -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()
+
+
+def digest_of(value: Any) -> str:
+    """A stable SHA-256 of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+class Busy(UserError):
+    """Another process holds the lock."""
+
+
+@contextmanager
+def locked(path: Path, what: str, *, wait: bool) -> Iterator[None]:
+    """Hold a lock that the system releases when this process ends, however it ends."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        if not wait:
+            raise Busy(f"{what} is in use by another process. Wait for it to finish, or stop it.") from None
+        say(f"Waiting for another process that is working on {what}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@dataclass(frozen=True)
+class Format:
+    """A kind of JSON document. It carries its name, version and checksum, so that no edit goes unnoticed."""
+
+    name: str
+    version: int
+    remedy: str
+
+    def dumps(self, content: dict[str, Any], indent: int | None = 1) -> str:
+        plain = json.loads(json.dumps(content))  # the checksum must be that of what a reader gets back
+        return json.dumps(
+            {"format": self.name, "version": self.version, "checksum": digest_of(plain), **plain}, indent=indent
+        )
+
+    def loads(self, text: str | bytes, origin: Path) -> dict[str, Any]:
+        try:
+            content = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise self.damaged(origin, f"it is not whole JSON: {error}") from None
+        if not isinstance(content, dict) or content.pop("format", None) != self.name:
+            raise self.damaged(origin, f"it is not a {self.name} file")
+        version = content.pop("version", None)
+        if not isinstance(version, int):
+            raise self.damaged(origin, "it has no format version")
+        if version > self.version:
+            raise UserError(
+                f"{origin} has format version {version}, and this dgcli reads up to {self.version}. Upgrade dgcli."
+            )
+        if content.pop("checksum", None) != digest_of(content):
+            raise self.damaged(origin, "its contents do not match its checksum")
+        return content
+
+    def write(self, path: Path, content: dict[str, Any]) -> None:
+        write_text(path, self.dumps(content) + "\n")
+
+    def read(self, path: Path) -> dict[str, Any]:
+        try:
+            return self.loads(path.read_bytes(), path)
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}. {self.remedy}") from None
+
+    def damaged(self, path: Path, reason: str) -> UserError:
+        return UserError(f"{path} is damaged or was edited ({reason}). {self.remedy}")

@@ -1,0 +1,6 @@
+"""Past these, dgcli refuses at once."""
+
+IMAGE_PIXELS = 150_000_000
+CAPTION_CHARACTERS = 10_000
+CLASSES = 20_000
+ARCHIVE_MEMBERS = 5_000_000

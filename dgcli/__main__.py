@@ -1,0 +1,6 @@
+"""`python -m dgcli`."""
+
+from dgcli.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""One file per method, with its hyper-parameters and search space."""

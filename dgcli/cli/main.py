@@ -1,0 +1,75 @@
+"""The `dgcli` command: its subcommands, and what becomes of an error.
+
+Command files import their work inside the function, so that `--help` starts at once.
+"""
+
+import errno
+import importlib
+import io
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from builders.base.errors import DgcliError, UserError
+from builders.base.progress import errors
+
+COMMANDS = ("prepare", "train", "evaluate", "predict", "explain", "score", "sweep", "merge", "report", "list", "demo", "doctor", "cache")
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _name in COMMANDS:
+    try:  # TEMPORARY while commands are being written
+        app.command(_name)(importlib.import_module(f"dgcli.cli.{_name}").command)
+    except ModuleNotFoundError:
+        pass
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"dgcli {version('dgcli')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train an image classifier on some domains, measure it on one it has never seen, and explain its decisions.
+
+    \b
+    dgcli prepare cub-dg
+    dgcli train --algo ridg
+    dgcli explain
+    dgcli report
+    """
+
+
+def _describe(error: OSError) -> str:
+    where = f" ({error.filename})" if error.filename else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"The disk is full{where}. Free some space (see `dgcli cache`), then run the same command to go on."
+    return f"{error.strerror or error}{where}. Check the path and its permissions, then run the same command again."
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # A scheduler's SIGTERM then unwinds like Ctrl-C, which saves the place and ends child processes.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="dgcli")
+    except DgcliError as error:
+        errors.print(f"Error: {error}", style="red", soft_wrap=True)
+        sys.exit(2 if isinstance(error, UserError) else 1)
+    except OSError as error:
+        errors.print(f"Error: {_describe(error)}", style="red", soft_wrap=True)
+        wrong_path = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError)
+        sys.exit(2 if isinstance(error, wrong_path) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)

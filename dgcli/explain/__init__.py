@@ -1,0 +1,1 @@
+"""Sentences, heat maps and rationales."""

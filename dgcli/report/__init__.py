@@ -1,0 +1,1 @@
+"""Model selection, statistics, tables and pages. No torch here."""

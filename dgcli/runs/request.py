@@ -1,0 +1,27 @@
+"""What a user asks `train` for. Whatever is left out comes from the preset."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Request:
+    algo: str = "erm"
+    dataset: str | None = None
+    targets: tuple[str, ...] = ()
+    """Held-out domains; `("none",)` trains on all. By default the last domain, or all that are not sources."""
+    sources: tuple[str, ...] = ()
+    preset: str | None = None
+    backbone: str | None = None
+    frozen: bool | None = None
+    steps: int | None = None
+    image_size: int | None = None
+    batch_size: int | None = None
+    trial: int = 0
+    draw: int = 0
+    """DomainBed's hyper-parameter seed: 0 takes the defaults, any other a random draw."""
+    seed: int | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """From `--set`: any setting or hyper-parameter, as a value or as text."""
+    track_target: bool = False
+    """Score the targets at every evaluation, which the leave-one-out and oracle rules need."""

@@ -1,0 +1,56 @@
+"""Running dgcli as a user does."""
+
+import contextlib
+import io
+import json
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+from unittest import mock
+
+from dgcli.cli.main import main
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def _checked(outcome, status):
+    assert "Traceback" not in outcome.err, outcome.err
+    assert outcome.status == status, outcome.err
+    return outcome
+
+
+def dgcli(*arguments, status=0):
+    """The real entry point in this process, which saves the seconds that importing torch takes."""
+    out, err, code = io.StringIO(), io.StringIO(), 0
+    handler = signal.getsignal(signal.SIGTERM)
+    with (
+        mock.patch.object(sys, "argv", ["dgcli", *map(str, arguments)]),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            main()
+        except SystemExit as stop:
+            code = stop.code or 0
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+    return _checked(Outcome(code, out.getvalue(), err.getvalue()), status)
+
+
+def command_line(*arguments):
+    return [sys.executable, "-m", "dgcli", *map(str, arguments)]
+
+
+def dgcli_process(*arguments, status=0, **options):
+    done = subprocess.run(command_line(*arguments), capture_output=True, encoding="utf-8", timeout=600, **options)
+    return _checked(Outcome(done.returncode, done.stdout, done.stderr), status)
