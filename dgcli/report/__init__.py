@@ -1,1 +1,1 @@
-"""Model selection, statistics, tables and pages. No torch here."""
+"""From runs to tables: model selection, statistics, published figures and pages. No torch here."""

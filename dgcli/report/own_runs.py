@@ -1,0 +1,79 @@
+"""Reading dgcli's run folders."""
+
+import math
+from typing import Any
+
+from dgcli.report.entries import Data, Entry, Setup, Step, fixed_sources
+from dgcli.runs.folder import RUN_FORMAT, Run
+
+
+def read_run(run: Run, selection: str) -> Entry:
+    """The log is read only if the selection rule looks at it."""
+    try:
+        entry = _started(run, selection)
+        if (result := run.result()) is not None:
+            _add_result(entry, result)
+        if entry.status == "done" and selection != "training-domain":
+            entry.steps = read_steps(run)
+    except (KeyError, TypeError) as error:
+        raise RUN_FORMAT.damaged(run.path, f"a value is missing or of the wrong type: {error}") from None
+    return entry
+
+
+def read_steps(run: Run) -> list[Step]:
+    return [
+        Step(
+            line["step"],
+            line["validation_score"],
+            line.get("test") or {},
+            line.get("test_holdout") or {},
+            line.get("validation_loss"),
+        )
+        for line in run.log()
+    ]
+
+
+def _started(run: Run, selection: str) -> Entry:
+    # Not `run.record`, whose cache would hold the class names of every run in a sweep.
+    record = RUN_FORMAT.read(run.record_file)
+    dataset, request = record["dataset"], record["request"]
+    data = Data(
+        dataset["name"],
+        dataset["kind"],
+        dataset["protocol"],
+        dataset["variant"],
+        dataset["fingerprint"],
+        tuple(dataset["domains"]),
+    )
+    sources, targets = tuple(record["sources"]), tuple(record["targets"])
+    # Two targets without tracking are somebody's own split, which deserves a row.
+    for_selection = bool(request.get("track_target")) or selection == "leave-one-out"
+    pair = len(targets) == 2 and not request.get("sources") and for_selection
+    settings = dict(record["settings"])
+    if data.protocol == "wilds" and "steps" not in record["overrides"]:
+        settings.pop("steps", None)  # follows from the epochs and the drawn batch size
+    setup = Setup(
+        data,
+        record["algorithm"],
+        record["algorithm_label"],
+        record["preset"],
+        settings,
+        record["overrides"],
+        bool(record["transductive"]),
+        fixed_sources(data, sources, targets, pair),
+    )
+    trial, draw, seed = record["trial"], record["draw"], record["seed"]
+    return Entry(run.path, setup, targets, trial, draw, seed, record["hparams"], record["command"], pair, run=run)
+
+
+def _add_result(entry: Entry, result: dict[str, Any]) -> None:
+    if result["status"] != "done":
+        entry.status, entry.error = "failed", str(result.get("error") or "no cause was recorded")
+    elif not math.isfinite(result["validation_score"]):
+        entry.status, entry.error = "failed", "its validation score is not a number"
+    else:
+        entry.status = "done"
+        entry.collapsed = bool(result["collapsed"])
+        entry.selected_step, entry.validation = result["selected_step"], result["validation_score"]
+        metrics = entry.setup.data.metrics
+        entry.test = {target: {name: result["test"][target][name] for name in metrics} for target in entry.targets}
