@@ -1,0 +1,217 @@
+import io
+import random
+import shutil
+import stat
+import tarfile
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from builders.archives import INDEX, is_archive, unpack
+from builders.base import limits
+from builders.base.errors import UserError
+from builders.download import Source, fetch
+from tests.support.server import Server
+
+FILES = {f"root/{name}": random.Random(name).randbytes(3000) for name in ("a/1.jpg", "a/2.jpg", "b c/é.png")}
+KINDS = ["zip", "tar", "tar.gz", "tar.bz2", "tar.xz"]
+OUT = Path("data/out")
+
+
+def archive(kind, files=FILES, name="x"):
+    """A value is a file's bytes, or ("sym" or "hard", a link's target)."""
+    path = Path(f"{name}.{kind}")
+    if kind == "zip":
+        with zipfile.ZipFile(path, "w") as opened:
+            for member, content in files.items():
+                info = zipfile.ZipInfo(member)
+                if isinstance(content, tuple):
+                    info.external_attr, content = (stat.S_IFLNK | 0o777) << 16, content[1]
+                opened.writestr(info, content)
+        return path
+    with tarfile.open(path, "w:" + kind[4:]) as opened:
+        for member, content in files.items():
+            info = tarfile.TarInfo(member)
+            if isinstance(content, tuple):
+                info.type = tarfile.SYMTYPE if content[0] == "sym" else tarfile.LNKTYPE
+                info.linkname, content = content[1], b""
+            info.size = len(content)
+            opened.addfile(info, io.BytesIO(content))
+    return path
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != INDEX)
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_format_is_known_by_its_content_and_unpacked_once(kind, capsys):
+    path = archive(kind).rename("blob")
+    assert is_archive(path)
+    assert contents(unpack(path, OUT)) == FILES
+    assert "Unpacking" in capsys.readouterr().err
+    assert contents(unpack(path, OUT)) == FILES
+    assert "Unpacking" not in capsys.readouterr().err
+
+
+def test_a_folder_is_used_as_it_is(tmp_path):
+    assert not is_archive(tmp_path)
+    assert unpack(tmp_path, OUT) == tmp_path
+    assert not OUT.parent.exists()
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar.gz"])
+def test_files_that_were_left_out_or_lost_are_unpacked_later(kind):
+    path = archive(kind)
+    assert list(contents(unpack(path, OUT, lambda name: name.endswith("1.jpg")))) == ["root/a/1.jpg"]
+    assert contents(unpack(path, OUT)) == FILES
+    (OUT / "root/a/2.jpg").unlink()
+    assert contents(unpack(path, OUT)) == FILES
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar.gz"])
+def test_a_stopped_unpacking_shows_nothing_and_goes_on_from_there(kind, monkeypatch):
+    path, copy, written = archive(kind), shutil.copyfileobj, []
+
+    def stop_in_the_second_file(source, file):
+        written.append(Path(file.name).name)
+        if len(written) == 2:
+            file.write(source.read(10))
+            raise KeyboardInterrupt
+        copy(source, file)
+
+    monkeypatch.setattr(shutil, "copyfileobj", stop_in_the_second_file)
+    with pytest.raises(KeyboardInterrupt):
+        unpack(path, OUT)
+    assert not OUT.exists()
+    assert contents(unpack(path, OUT)) == FILES
+    assert written == ["1.jpg", "2.jpg", "2.jpg", "é.png"]
+
+
+def test_another_archive_replaces_the_first_only_if_it_is_accepted():
+    def refuse(folder):
+        raise UserError(f"wrong files: {list(contents(folder))}")
+
+    unpack(archive("zip"), OUT)
+    other = archive("tar", {"new.jpg": b"new"})
+    with pytest.raises(UserError, match=r"new\.jpg"):
+        unpack(other, OUT, check=refuse)
+    assert contents(OUT) == FILES
+    assert contents(unpack(other, OUT)) == {"new.jpg": b"new"}
+    assert not list(OUT.parent.glob("*.unpacking"))
+
+
+def test_a_folder_of_the_users_is_never_replaced():
+    OUT.mkdir(parents=True)
+    (OUT / "mine.jpg").write_bytes(b"mine")
+    with pytest.raises(UserError, match="did not unpack"):
+        unpack(archive("zip"), OUT)
+    assert contents(OUT) == {"mine.jpg": b"mine"}
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+@pytest.mark.parametrize("name", ["../escaped", "a/../../../escaped", "..\\escaped", "{here}/escaped", "C:/escaped"])
+def test_a_name_cannot_leave_the_folder(kind, name, tmp_path):
+    with pytest.raises(UserError, match="outside its folder"):
+        unpack(archive(kind, {"fine": b"1", name.format(here=tmp_path): b"2"}), OUT)
+    assert not list(tmp_path.rglob("*escaped")) and not OUT.exists()
+
+
+@pytest.mark.parametrize(("kind", "link"), [("zip", "sym"), ("tar", "sym"), ("tar", "hard")])
+@pytest.mark.parametrize("target", ["../..", "{here}", "../../private"])
+def test_a_link_cannot_leave_the_folder(kind, link, target, tmp_path):
+    Path("private").write_bytes(b"private")
+    with pytest.raises(UserError, match="outside its folder"):
+        unpack(archive(kind, {"door": (link, target.format(here=tmp_path)), "door/escaped": b"2"}), OUT)
+    assert not list(tmp_path.rglob("escaped")) and not OUT.exists()
+
+
+def test_a_chain_of_links_cannot_leave_the_folder(tmp_path):
+    chain = {"a/up": ("sym", ".."), "a/up/out": ("sym", ".."), "a/up/out/escaped": b"2"}
+    with pytest.raises(UserError, match="a/up"):
+        unpack(archive("tar", chain), OUT)
+    assert not list(tmp_path.rglob("escaped"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "link"), [("zip", ("sym", "../a/1.jpg")), ("tar", ("sym", "../a/1.jpg")), ("tar", ("hard", "a/1.jpg"))]
+)
+def test_a_link_to_a_file_inside_becomes_a_copy(kind, link):
+    assert contents(unpack(archive(kind, {"b/2.jpg": link, "a/1.jpg": b"1"}), OUT)) == {
+        "a/1.jpg": b"1",
+        "b/2.jpg": b"1",
+    }
+    assert not (OUT / "b/2.jpg").is_symlink()
+
+
+def test_names_from_windows_and_macos_are_read_as_meant():
+    path = archive("zip", {"a\\b\\1.jpg": b"1", "cafXX.jpg": b"2"})
+    path.write_bytes(path.read_bytes().replace(b"cafXX", "café".encode()))  # UTF-8 without the flag
+    assert contents(unpack(path, OUT)) == {"a/b/1.jpg": b"1", "café.jpg": b"2"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kept", [600, 3584, 3700, 8000])  # 3584 is where a plain tar's second header starts
+def test_a_cut_archive_is_named(kind, kept):
+    path = archive(kind)
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(UserError, match=f"{path.name} is cut short or damaged"):
+        unpack(path, OUT)
+    assert not OUT.exists()
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar.gz", "tar.bz2", "tar.xz"])
+def test_a_changed_byte_is_noticed(kind):
+    path = archive(kind)
+    content = bytearray(path.read_bytes())
+    content[5000] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(UserError, match="damaged"):
+        unpack(path, OUT)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b"", "is empty"), (b"\n<html>", "is a web page"), (b"version https://git-lfs", "LFS"), (b"Rar!", "not a zip")],
+)
+def test_what_is_no_archive_is_called_what_it_is(content, cause):
+    path = Path("x.zip")
+    path.write_bytes(content)
+    assert is_archive(path)
+    with pytest.raises(UserError, match=cause):
+        unpack(path, OUT)
+    assert path.read_bytes() == content
+
+
+def test_a_file_and_a_folder_of_one_name_are_refused():
+    with pytest.raises(UserError, match="cannot be written"):
+        unpack(archive("zip", {"a": b"1", "a/b": b"2"}), OUT)
+
+
+def test_a_damaged_download_does_not_stay_in_the_cache():
+    whole = archive("zip").read_bytes()
+    with Server() as server:
+        source = Source("x.zip", (server.add("x.zip", whole[:4000]),))
+        with pytest.raises(UserError, match="download it anew"):
+            unpack(fetch(source), OUT)
+        server.add("x.zip", whole)
+        assert contents(unpack(fetch(source), OUT)) == FILES
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar.gz"])
+def test_the_limit_on_members(kind, monkeypatch):
+    monkeypatch.setattr(limits, "ARCHIVE_MEMBERS", 3)
+    assert contents(unpack(archive(kind), OUT)) == FILES
+    with pytest.raises(UserError, match="limit of 3 members"):
+        unpack(archive(kind, {**FILES, "fourth": b""}), OUT)
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar.gz"])
+def test_an_archive_that_will_not_fit_is_refused(kind, monkeypatch):
+    path = archive(kind, {"zeros": bytes(2_000_000)})
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1_000_000))
+    with pytest.raises(UserError, match=r"will not fit on the disk: it needs at least 2\.0 MB"):
+        unpack(path, OUT)
