@@ -1,11 +1,13 @@
 """A prepared dataset, and the manifest that stores it."""
 
+import os
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from builders.base.errors import UserError
-from builders.base.files import Format
+from builders.base.files import Format, write_text
 from builders.base.names import choose
 from builders.base.places import data_dir
 
@@ -81,21 +83,80 @@ FORMAT = Format("dgcli-dataset", 1, "Prepare the dataset again with `dgcli prepa
 
 def save(dataset: Dataset) -> None:
     """Write the manifest. It is one file, written last, so a dataset is either whole or not there."""
-    root, folder = dataset.root.absolute(), dataset.folder.absolute()
+    root, folder = dataset.root.resolve(), dataset.folder.resolve()
+    if dataset.root.absolute().is_relative_to(dataset.folder.absolute()) and ".." not in dataset.root.parts:
+        root, folder = dataset.root.absolute(), dataset.folder.absolute()  # a link inside the folder moves with it
     content = {key: value for key, value in vars(dataset).items() if key not in ("folder", "samples", "captions")}
     content["root"] = root.relative_to(folder).as_posix() if root.is_relative_to(folder) else str(root)
-    FORMAT.write(folder / MANIFEST, {**content, "samples": vars(dataset.samples), "captions": dataset.captions})
+    content |= {"samples": vars(dataset.samples), "captions": dataset.captions}
+    write_text(folder / MANIFEST, FORMAT.dumps(content, indent=None) + "\n")
 
 
 def load(folder: Path) -> Dataset:
     content = FORMAT.read(folder / MANIFEST)
     try:
-        content["root"] = folder / content["root"]
+        content["root"] = _find_root(folder, content["root"], content["provenance"].get("relative_root"))
         content["samples"] = Samples(**content["samples"])
         content["image_size"] = content["image_size"] and tuple(content["image_size"])
-        return Dataset(folder=folder, **content)
-    except (KeyError, TypeError) as error:
+        dataset = Dataset(folder=folder, **content)
+        _check(dataset)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise FORMAT.damaged(folder / MANIFEST, f"unexpected contents: {error}") from None
+    for column in (dataset.samples.split or [], *dataset.samples.extra.values()):
+        column[:] = map(sys.intern, column)  # one string for each value, not one for each image
+    return dataset
+
+
+def _find_root(folder: Path, stored: str, relative: str | None) -> Path:
+    """Images outside the dataset's folder may have been moved together with it."""
+    if relative and not os.path.isdir(folder / stored) and os.path.isdir(folder / relative):  # noqa: PTH112
+        return (folder / relative).resolve()
+    return folder / stored
+
+
+def _check(dataset: Dataset) -> None:
+    """The checksum catches edits; this catches a manifest that another program wrote wrongly."""
+
+    def expect(name: str, values: Any, kind: type, count: int | None = None, below: int | None = None) -> None:
+        if not isinstance(values, list) or set(map(type, values)) - {kind} or count not in (None, len(values)):
+            raise ValueError(f"{name} has the wrong type or length")
+        if below is not None and values and not -1 <= min(values) <= max(values) < below:
+            raise ValueError(f"{name} is out of range")
+
+    samples = dataset.samples
+    expect("a name", [dataset.name, dataset.kind, dataset.variant, dataset.fingerprint], str)
+    expect("classes", dataset.classes, str)
+    expect("domains", dataset.domains, str)
+    expect("captions", dataset.captions, list)
+    expect("a caption", [text for texts in dataset.captions for text in texts], str)
+    expect("path", samples.path, str)
+    expect("label", samples.label, int, len(samples), len(dataset.classes))
+    expect("domain", samples.domain, int, len(samples), len(dataset.domains))
+    optional: list[tuple[str, Any, type, int, int | None]] = [
+        ("split", samples.split, str, len(samples), None),
+        ("group", samples.group, int, len(samples), None),
+        ("samples.captions", samples.captions, int, len(samples), len(dataset.captions)),
+        ("class_texts", dataset.class_texts, str, len(dataset.classes), None),
+        ("image_size", dataset.image_size and list(dataset.image_size), int, 2, None),
+    ]
+    for name, values, kind, count, below in optional:
+        if values is not None:
+            expect(name, values, kind, count, below)
+    for name, values in samples.extra.items():
+        expect(name, values, str, len(samples))
+    if dataset.protocol not in get_args(Protocol) or dataset.decoding not in get_args(Decoding):
+        raise ValueError("an unknown protocol or decoding")
+    if dataset.protocol != "random" and samples.split is None:
+        raise ValueError(f"the protocol {dataset.protocol} needs splits")
+
+
+def is_manifest(path: Path) -> bool:
+    """Whether dgcli wrote this file, without loading it. Other tools use the same file name."""
+    try:
+        with path.open("rb") as file:
+            return FORMAT.name.encode() in file.read(100)
+    except OSError:
+        return False
 
 
 def prepared() -> list[Path]:

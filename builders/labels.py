@@ -1,0 +1,65 @@
+"""The many spellings of a class, a domain or a split."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from builders.base.errors import UserError
+from builders.base.limits import CLASSES
+from builders.base.names import fold
+from builders.base.progress import say, warn
+from builders.messages import some
+
+ONLY_DOMAIN = "all"
+"""The domain of a dataset that names none."""
+
+_SPLITS = {
+    "train": ("train", "training", "trn", "tr"),
+    "validation": ("validation", "val", "valid", "validate", "dev", "development", "crossval"),
+    "test": ("test", "testing", "tst", "te"),
+}
+_SPLIT_OF = {word + end: split for split, words in _SPLITS.items() for word in words for end in ("", "set")}
+
+
+def split_named(name: str) -> str | None:
+    return _SPLIT_OF.get(fold(name))
+
+
+def tidy(name: str) -> str:
+    """macOS stores an accent apart from its letter, and people leave spaces behind."""
+    return " ".join(unicodedata.normalize("NFC", name).split()) or name
+
+
+def loose(name: str) -> str:
+    """Equal for `Sea lion` and `sea_lion`, but not for `1.5` and `15`."""
+    return re.sub(r"[-_ ]", " ", tidy(name).casefold())
+
+
+def unify(pairs: Iterable[tuple[str, str]], what: str) -> dict[str, str]:
+    """Map each spelling in the (place, spelling) pairs to one name.
+
+    Two spellings that share a place, such as the classes `a` and `A` of one domain, are different things.
+    """
+    distinct = sorted(set(pairs))
+    alike: dict[str, set[tuple[str, str]]] = defaultdict(set)
+    for place, spelling in distinct:
+        alike[loose(spelling)].add((place, tidy(spelling)))
+    names, merged, apart = {}, [], []
+    for uses in alike.values():
+        counts = Counter(spelling for _, spelling in uses)
+        shared = len({place for place, _ in uses}) < len(uses)
+        commonest = max(counts, key=lambda spelling: (counts[spelling], spelling))
+        names.update({spelling: spelling if shared else commonest for spelling in counts})
+        if len(counts) > 1:
+            (apart if shared else merged).append(" / ".join(sorted(counts)))
+    if merged:
+        say(f"Taking these spellings as one {what} each: {some(merged)}")
+    if apart:
+        warn(f"One domain has both spellings, so each is its own {what}: {some(apart)}. If that is wrong, rename them.")
+    return {spelling: names[tidy(spelling)] for _, spelling in distinct}
+
+
+def check_class_limit(count: int, origin: object) -> None:
+    if count > CLASSES:
+        raise UserError(f"{origin} has {count:,} classes, over the limit of {CLASSES:,}. Merge or leave out some.")

@@ -1,0 +1,38 @@
+"""What `dgcli prepare` was asked for."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+_FLAGS = {"source": "--from", "urls": "--url", "verify": "--no-verify"}
+
+
+@dataclass(frozen=True)
+class Options:
+    """One field for each flag of `dgcli prepare`."""
+
+    source: Path | None = None
+    name: str | None = None
+    captions: Path | None = None
+    class_texts: Path | None = None
+    urls: tuple[str, ...] = ()
+    verify: bool = True
+    skip_bad: bool = False
+    weights: Path | None = None
+    art: str | None = None
+    paint: str | None = None
+    cartoon: str | None = None
+    art_style: Path | None = None
+    paint_style: Path | None = None
+    cartoon_style: Path | None = None
+    size: int | None = None
+    classes: int | None = None
+    release: bool = False
+    device: str = "auto"
+
+    def given(self) -> dict[str, object]:
+        """The fields that differ from their defaults."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+
+
+def flag(field: str) -> str:
+    return _FLAGS.get(field, "--" + field.replace("_", "-"))

@@ -1,0 +1,1 @@
+"""The user's own data: folders, archives, tables and caption files."""

@@ -1,0 +1,103 @@
+"""`dgcli prepare folder`: the user's own images, from a folder, an archive or a table."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from builders.archives import is_archive, unpack
+from builders.base.errors import UserError
+from builders.base.files import file_digest
+from builders.base.places import cache_dir, data_dir, runs_dir
+from builders.base.progress import say
+from builders.home import OURS
+from builders.manifest import Dataset
+from builders.options import Options
+from builders.own.attach import attach_neighbours, with_captions
+from builders.own.rows import SUFFIXES
+from builders.own.table import TableListing, open_table, read_table
+from builders.scan import find_root, scan
+from builders.walk import entries, is_image, walk
+
+_UNPACKED = "unpacked-"
+
+
+def build(kind: str, options: Options, folder: Path) -> Dataset:
+    source = options.source
+    if source is None:
+        raise UserError("Say where your images are: dgcli prepare folder --from PATH --name NAME")
+    provenance: dict[str, Any] = {"source": str(source.resolve())}
+    if source.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise UserError(f"{source} is a spreadsheet. Save it as CSV UTF-8, and give that file to --from.")
+    if source.is_file() and source.suffix.lower() not in SUFFIXES and is_archive(source):
+        # Each archive has its own folder, so the images of an earlier one stay until this one has passed.
+        provenance["sha256"] = digest = file_digest(source)
+        source = unpack(source, folder / f"{_UNPACKED}{digest[:12]}")
+        source = _table_in(source) or source
+    if source.is_dir():
+        leave_out = _not_images(options, source)
+        root = find_root(source.resolve(), leave_out)
+        found = TableListing(root, scan(root, exact=False, leave_out=leave_out), {})
+    else:
+        found = read_table(source)
+        provenance["table"] = source.name
+    listing = found.listing
+    dataset = Dataset(
+        name=folder.name,
+        kind=kind,
+        folder=folder,
+        root=found.root,
+        classes=listing.classes,
+        domains=listing.domains,
+        samples=listing.samples,
+        protocol="given" if listing.samples.split else "random",
+        provenance=provenance,
+    )
+    if found.captions:
+        return with_captions(dataset, found.captions)
+    return dataset if options.captions else attach_neighbours(dataset)
+
+
+def _table_in(folder: Path) -> Path | None:
+    """An archive's table, which --from has no way to name: the only one near its top that lists images."""
+    while True:
+        folders, files = entries(folder)
+        tables = [folder / name for name in files if name.lower().endswith((".csv", ".tsv", ".jsonl"))]
+        tables = [table for table in tables if _lists_images(table)]
+        if len(tables) > 1:
+            raise UserError(f"The archive has several tables of images. Give one to --from, such as {tables[0]}.")
+        if tables:
+            say(f"Using the archive's table {tables[0].name}")
+            return tables[0]
+        if len(folders) != 1:
+            return None
+        folder /= folders[0]
+
+
+def _lists_images(path: Path) -> bool:
+    try:
+        open_table(path)
+    except UserError:
+        return False
+    return True
+
+
+def _not_images(options: Options, source: Path) -> list[Path]:
+    """Folders that may lie among the domains without being one, as with `--from .`."""
+    made = [marker.parent for marker in data_dir().glob(f"*/{OURS}")]
+    if len(made) == len(entries(data_dir())[0]):
+        made.append(data_dir())
+    texts = [path for path in (options.captions, options.class_texts) if path and not _has_images(path)]
+    return [path for path in (*made, runs_dir(), cache_dir(), *texts) if path.resolve() != source.resolve()]
+
+
+def _has_images(path: Path) -> bool:
+    return path.is_dir() and any(is_image(name) for _, files in walk(path) for name in files)
+
+
+def clean_up(dataset: Dataset) -> None:
+    """Remove the copies of earlier archives, once the new manifest is saved."""
+    for old in dataset.folder.glob(f"{_UNPACKED}{'[0-9a-f]' * 12}"):
+        if not dataset.root.resolve().is_relative_to(old.resolve()) and not old.resolve().is_relative_to(
+            dataset.root.resolve()
+        ):
+            shutil.rmtree(old, ignore_errors=True)

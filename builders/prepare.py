@@ -1,0 +1,91 @@
+"""`dgcli prepare`: build a dataset, check it, and save its manifest last."""
+
+import importlib
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from builders import manifest
+from builders.base.errors import UserError
+from builders.base.names import choose
+from builders.base.progress import say
+from builders.catalogue import BUILDERS, Builder
+from builders.home import claimed, home_of
+from builders.labels import check_class_limit
+from builders.manifest import Dataset
+from builders.messages import some
+from builders.options import Options, flag
+
+__all__ = ["BUILDERS", "Builder", "prepare"]
+
+
+def prepare(kind: str, options: Options) -> Dataset:
+    """Download or import, verify and index a dataset. Until it succeeds, an earlier manifest stays as it was."""
+    from builders.fingerprint import remove_old_inventories
+
+    builder = _choose_builder(kind)
+    _check_options(builder, options)
+    folder = home_of(builder.kind if options.name is None else options.name)
+    say(f"Preparing {folder.name} in {folder}" + (f", from {options.source}" if options.source else ""))
+    with claimed(folder, builder.kind, options):
+        module = importlib.import_module(builder.module)
+        dataset = module.build(builder.kind, replace(options, name=folder.name), folder)
+        dataset = _finish(replace(dataset, name=folder.name), options)
+        manifest.save(dataset)
+        remove_old_inventories(dataset)
+        if hasattr(module, "clean_up"):
+            module.clean_up(dataset)
+    return dataset
+
+
+def _choose_builder(kind: str) -> Builder:
+    try:
+        return BUILDERS[choose(kind, BUILDERS, "dataset")]
+    except UserError as error:
+        raise UserError(f"{error} For your own images: dgcli prepare folder --from PATH --name NAME") from None
+
+
+def _check_options(builder: Builder, options: Options) -> None:
+    for field, value in options.given().items():
+        if field not in builder.accepts:
+            raise UserError(
+                f"`dgcli prepare {builder.kind}` does not take {flag(field)}. "
+                f"It takes {', '.join(map(flag, builder.accepts))}."
+            )
+        if isinstance(value, Path) and not value.exists():
+            raise UserError(f"{flag(field)} {value} does not exist. Check the path.")
+        if field in ("size", "classes") and isinstance(value, int) and value < 1:
+            raise UserError(f"{flag(field)} must be positive, not {value}.")
+
+
+def _finish(dataset: Dataset, options: Options) -> Dataset:
+    from builders.fingerprint import seal
+    from builders.own.attach import attach_texts
+    from builders.verify import verified
+
+    _check_trainable(dataset)
+    dataset = attach_texts(dataset, None if dataset.kind == "cub-dg" else options.captions, options.class_texts)
+    dataset, files = verified(dataset, verify=options.verify, skip_bad=options.skip_bad)
+    _check_trainable(dataset)
+    provenance = {**dataset.provenance, "verified": options.verify}
+    with suppress(ValueError):  # Windows has no relative path to another drive
+        provenance["relative_root"] = Path(os.path.relpath(dataset.root.resolve(), dataset.folder.resolve())).as_posix()
+    return seal(replace(dataset, provenance=provenance), files)
+
+
+def _check_trainable(dataset: Dataset) -> None:
+    check_class_limit(len(dataset.classes), dataset.root)
+    if dataset.protocol == "wilds":
+        return
+    samples = dataset.samples
+    present = set(samples.domain)
+    if empty := [name for index, name in enumerate(dataset.domains) if index not in present]:
+        raise UserError(f"The domain {some(empty)} of {dataset.root} has no usable images. Add some, or leave it out.")
+    if len(labels := set(samples.label)) < 2:
+        raise UserError(
+            f"{dataset.root} has images of only one class ({some([dataset.classes[i] for i in labels])}), and a "
+            "classifier needs at least two. Check that --from names the folder above the domain or class folders."
+        )
+    if dataset.protocol == "given" and "train" not in (samples.split or []):
+        raise UserError(f"No image of {dataset.name} is in the train split. Mark some as train, or give no splits.")

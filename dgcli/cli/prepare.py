@@ -1,0 +1,91 @@
+"""`dgcli prepare`"""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from builders.base.progress import warn
+from builders.catalogue import BUILDERS
+from dgcli.cli.options import Json
+from dgcli.cli.output import print_json, print_line, print_table, suggest
+
+Model = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="cub-dg: this domain's model: cyclegan, wct or whitebox.")
+]
+Style = Annotated[Path | None, typer.Option(help="cub-dg: the painting that wct imitates in this domain.")]
+
+
+def command(
+    dataset: Annotated[str, typer.Argument(metavar="NAME", help=f"One of: {', '.join(BUILDERS)}.")],
+    source: Annotated[
+        Path | None, typer.Option("--from", help="A local folder or archive; for `folder`, also a table.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="What to call the dataset. By default, NAME.")] = None,
+    captions: Annotated[
+        Path | None, typer.Option(help="Captions for each image: CSV, TSV, JSON, JSON Lines or a folder of text files.")
+    ] = None,
+    class_texts: Annotated[Path | None, typer.Option(help="One text for each class, in the same forms.")] = None,
+    urls: Annotated[
+        list[str] | None, typer.Option("--url", help="Download from here instead; repeat for more mirrors.")
+    ] = None,
+    verify: Annotated[bool, typer.Option("--verify/--no-verify", help="Decode every image once.")] = True,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Go on without images that cannot be read.")] = False,
+    weights: Annotated[Path | None, typer.Option(help="cub-dg: a folder that holds the style models' files.")] = None,
+    art: Model = None,
+    paint: Model = None,
+    cartoon: Model = None,
+    art_style: Style = None,
+    paint_style: Style = None,
+    cartoon_style: Style = None,
+    size: Annotated[int | None, typer.Option(help="cub-dg: cap the short side of the images, in pixels.")] = None,
+    classes: Annotated[int | None, typer.Option(help="cub-dg: keep only this many classes.")] = None,
+    release: Annotated[bool, typer.Option("--release", help="cub-dg: use the authors' images and splits.")] = False,
+    device: Annotated[str, typer.Option(help="cub-dg: auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    as_json: Json = False,
+) -> None:
+    """Download or import, verify and index a dataset.
+
+    \b
+    dgcli prepare cub-dg
+    dgcli prepare pacs --from PACS.zip
+    dgcli prepare folder --from photos --name mine --captions captions.csv
+    dgcli prepare folder --from scans.csv --name scans --skip-bad
+    """
+    from builders.options import Options
+    from builders.prepare import prepare
+    from builders.summary import Summary
+
+    options = Options(
+        source=source,
+        name=name,
+        captions=captions,
+        class_texts=class_texts,
+        urls=tuple(urls or ()),
+        verify=verify,
+        skip_bad=skip_bad,
+        weights=weights,
+        art=art,
+        paint=paint,
+        cartoon=cartoon,
+        art_style=art_style,
+        paint_style=paint_style,
+        cartoon_style=cartoon_style,
+        size=size,
+        classes=classes,
+        release=release,
+        device=device,
+    )
+    prepared = prepare(dataset, options)
+    summary = Summary.of(prepared)
+    for gap in summary.gaps():
+        warn(gap)
+    if as_json:
+        print_json(summary.as_json())
+    else:
+        print_table(*summary.grid(), title=summary.headline())
+        for note in summary.notes():
+            print_line(note)
+    alone = " --target none" if len(prepared.domains) == 1 and prepared.protocol != "wilds" else ""
+    suggest(f"dgcli train --dataset {shlex.quote(prepared.name)} --algo ridg{alone}")
