@@ -1,6 +1,7 @@
 """Matching the names that people type."""
 
 import difflib
+import re
 import unicodedata
 from collections.abc import Iterable
 
@@ -39,3 +40,8 @@ def slug(text: str) -> str:
     """A short form of `text` that is a safe file name on every system."""
     kept = "".join(c if c.isalnum() or c in "+_" else "-" for c in text.lower())
     return "-".join(filter(None, kept.split("-")))[:60] or "x"
+
+
+def spoken(class_name: str) -> str:
+    """A class folder's name as a person says it: `001.Sooty_Albatross` is `Sooty Albatross`."""
+    return re.sub(r"^\d+\.(?=\D)", "", class_name).replace("_", " ")

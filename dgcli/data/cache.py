@@ -1,0 +1,119 @@
+"""An HDF5 cache of one row per item, filled piece by piece.
+
+The file's layout is fixed when it is made. Pieces are then written straight to their place, each followed by its
+checksum, so a stop at any moment or later damage costs only the pieces it touched.
+"""
+
+import shutil
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from builders.base.errors import DgcliError
+from builders.base.files import digest_of, locked, remove_partials, replacing
+from builders.base.places import cache_dir
+from builders.base.progress import progress, warn
+from builders.manifest import Dataset
+
+_PIECE_IMAGES = 32
+_WRITTEN = 1 << 32
+
+
+def image_pieces(dataset: Dataset) -> list[np.ndarray]:
+    """Fixed batches that never mix domains or splits, so that a run computes only what it needs."""
+    cells: dict[tuple[int, str], list[int]] = {}
+    splits = dataset.samples.split or [""] * len(dataset.samples)
+    for index, cell in enumerate(zip(dataset.samples.domain, splits, strict=True)):
+        cells.setdefault(cell, []).append(index)
+    return [piece for rows in cells.values() for piece in in_batches(np.asarray(rows), _PIECE_IMAGES)]
+
+
+def in_batches(indices: np.ndarray, size: int) -> list[np.ndarray]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]
+
+
+class RowCache:
+    def __init__(self, kind: str, key: Any, pieces: Sequence[np.ndarray], row: tuple[int, ...], dtype: type) -> None:
+        self.pieces = pieces
+        self.shape = (sum(map(len, pieces)), *row)
+        self.dtype: np.dtype = np.dtype(dtype)
+        self.row_bytes = int(np.prod(row)) * self.dtype.itemsize
+        self.path = cache_dir() / kind / f"{digest_of([key, self.shape])[:24]}.h5"
+
+    def filled(self, needed: np.ndarray, compute: Callable[[np.ndarray], np.ndarray], label: str) -> np.ndarray:
+        """All rows, memory-mapped. Those in `needed` are sure to be right."""
+        wanted = np.zeros(self.shape[0], bool)
+        wanted[needed] = True
+        with locked(self.path.with_suffix(".lock"), f"the cache {self.path}", wait=True):
+            values_at, sums_at = self._open()
+            values = np.memmap(self.path, self.dtype, "r", values_at, self.shape)
+            sums = np.fromfile(self.path, "<u8", len(self.pieces), offset=sums_at)
+            stale = [
+                number
+                for number, piece in enumerate(self.pieces)
+                if wanted[piece].any() and (not sums[number] or sums[number] != _checksum(values[piece]))
+            ]
+            if sums[stale].any():
+                warn(f"The cache {self.path} is damaged; the damaged part is being rebuilt.")
+            if stale:
+                self._fill(stale, compute, label, values_at, sums_at)
+                values = np.memmap(self.path, self.dtype, "r", values_at, self.shape)
+        return values
+
+    def _fill(
+        self, stale: list[int], compute: Callable[[np.ndarray], np.ndarray], label: str, values_at: int, sums_at: int
+    ) -> None:
+        rows = sum(len(self.pieces[number]) for number in stale)
+        if rows * self.row_bytes > shutil.disk_usage(self.path.parent).free:
+            raise DgcliError(
+                f"The cache {self.path} needs {rows * self.row_bytes / 1e9:.1f} GB, more than its disk has free. "
+                "Free some space (see `dgcli cache`), or point DGCLI_CACHE at a larger disk."
+            )
+        # Ordinary writes, because a full disk kills a process that writes through a memory map.
+        with self.path.open("rb+") as file, progress(label, rows) as meter:
+            for number in stale:
+                piece = self.pieces[number]
+                computed = np.ascontiguousarray(compute(piece), self.dtype)
+                for index, row in zip(piece.tolist(), computed, strict=True):
+                    file.seek(values_at + index * self.row_bytes)
+                    file.write(row.tobytes())
+                file.seek(sums_at + 8 * number)
+                file.write(_checksum(computed).to_bytes(8, "little"))
+                file.flush()
+                meter.advance(len(piece))
+
+    def _open(self) -> tuple[int, int]:
+        if self.path.exists():
+            try:
+                return self._offsets()
+            except Exception:  # h5py reports damage through many kinds of error
+                warn(f"The cache {self.path} is damaged, and is being rebuilt.")
+        remove_partials(self.path.parent, self.path.name)
+        with replacing(self.path, durable=False) as scratch:
+            self._create(scratch)
+        return self._offsets()
+
+    def _create(self, path: Path) -> None:
+        early = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        early.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+        with h5py.File(path, "w", locking=False) as file:
+            file.create_dataset("checksums", data=np.zeros(len(self.pieces), "<u8"))
+            file.create_dataset("values", self.shape, self.dtype, dcpl=early)
+
+    def _offsets(self) -> tuple[int, int]:
+        with h5py.File(self.path, "r", locking=False) as file:
+            values_at, sums_at = file["values"].id.get_offset(), file["checksums"].id.get_offset()
+        sums_end, values_end = sums_at + 8 * len(self.pieces), values_at + self.shape[0] * self.row_bytes
+        overlap = sums_at < values_end and values_at < sums_end
+        if overlap or max(sums_end, values_end) > self.path.stat().st_size:
+            raise ValueError("the layout is not the one that was written")
+        return values_at, sums_at
+
+
+def _checksum(rows: np.ndarray) -> int:
+    return _WRITTEN | zlib.crc32(np.ascontiguousarray(rows).data)

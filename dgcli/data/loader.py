@@ -1,0 +1,115 @@
+"""Turning sample positions into the network's input."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from builders.base.places import usable_cores
+from builders.images import open_rgb
+from builders.manifest import Dataset, Decoding
+from dgcli.data.augment import finish, frame_batch, frame_one, upload
+from dgcli.data.cache import in_batches
+from dgcli.data.pack import PackKind, open_pack, packed_size
+from dgcli.data.views import Preprocessing, Views
+
+T = TypeVar("T")
+
+_CARD_SHARE = 0.25
+"""A pack stays on the card if it takes no more than this share of the free memory."""
+
+
+class Inputs(Protocol):
+    batch_size: int
+    """A good size for evaluation."""
+
+    def load(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> Tensor:
+        """The input for these samples, on the device; augmented if `rng` is given."""
+        ...
+
+
+class FeatureInputs:
+    """Cached features of a frozen backbone."""
+
+    batch_size = 1024
+
+    def __init__(self, features: np.ndarray, device: torch.device) -> None:
+        self.features, self.device = np.asarray(features), device
+
+    def load(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> Tensor:
+        return upload(self.features[indices], self.device)
+
+
+class ImageInputs:
+    """Images from their files. Workers are threads: Pillow releases the interpreter, and no process is left behind."""
+
+    def __init__(
+        self,
+        path_of: Callable[[int], Path],
+        decoding: Decoding,
+        preprocessing: Preprocessing,
+        device: torch.device,
+        workers: int | None = None,
+    ) -> None:
+        self.path_of, self.decoding, self.preprocessing, self.device = path_of, decoding, preprocessing, device
+        self.batch_size = 32 if device.type == "cpu" else 128
+        if workers is None:
+            workers = torch.get_num_threads() if device.type == "cpu" else min(usable_cores(), 16)
+        self._pool = ThreadPoolExecutor(workers) if workers > 1 else None
+
+    def load(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> Tensor:
+        views = Views(self.preprocessing, len(indices), rng)
+        return finish(self.framed(indices, views), views, self.preprocessing)
+
+    def framed(self, indices: np.ndarray, views: Views) -> Tensor:
+        return self._frame_each(lambda index: open_rgb(self.path_of(index), self.decoding), indices, views)
+
+    def _frame_each(self, image_at: Callable[[int], Image.Image], indices: np.ndarray, views: Views) -> Tensor:
+        frames = self._map(lambda row: frame_one(image_at(indices[row]), views, row), range(len(indices)))
+        return upload(np.stack(list(frames)), self.device).permute(0, 3, 1, 2)
+
+    def _map(self, function: Callable[[Any], T], items: Sequence[Any]) -> Iterable[T]:
+        return self._pool.map(function, items) if self._pool else map(function, items)
+
+
+class PackedInputs(ImageInputs):
+    """Images from the pack, framed in batches on an accelerator. Those outside `needed` come from their files."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        kind: PackKind,
+        needed: np.ndarray,
+        preprocessing: Preprocessing,
+        device: torch.device,
+        workers: int | None = None,
+    ) -> None:
+        super().__init__(dataset.image_path, dataset.decoding, preprocessing, device, workers)
+        self.pack = open_pack(dataset, packed_size(dataset, kind, preprocessing.size), needed, self._map)
+        self.needed = needed
+        self.position = np.full(len(self.pack), -1)
+        self.position[needed] = np.arange(len(needed))
+        self.on_device: Tensor | None = None
+        size = len(needed) * self.pack[0].nbytes
+        if device.type == "cuda" and size <= _CARD_SHARE * torch.cuda.mem_get_info(device)[0]:
+            self.keep_on_device()
+
+    def keep_on_device(self) -> None:
+        self.on_device = torch.empty((len(self.needed), *self.pack.shape[1:]), dtype=torch.uint8, device=self.device)
+        for rows, indices in zip(self.on_device.split(256), in_batches(self.needed, 256), strict=True):
+            rows.copy_(torch.from_numpy(self.pack[indices]))
+
+    def framed(self, indices: np.ndarray, views: Views) -> Tensor:
+        positions = self.position[indices]
+        if (positions < 0).any():
+            return super().framed(indices, views)
+        if self.on_device is not None:
+            return frame_batch(self.on_device[upload(positions, self.device)], views)
+        if self.device.type == "cpu":
+            return self._frame_each(lambda index: Image.fromarray(self.pack[index]), indices, views)
+        return frame_batch(upload(self.pack[indices], self.device), views)

@@ -1,0 +1,76 @@
+"""A run's selected model, ready for images."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from builders.base.errors import UserError
+from builders.base.progress import say
+from builders.manifest import Dataset
+from dgcli.data.loader import ImageInputs, Inputs
+from dgcli.data.splits import Splits, make_splits
+from dgcli.inference.frozen import BACKBONE_FORMAT, FrozenBackbone
+from dgcli.models.devices import choose_device, fastest_precision
+from dgcli.models.saved import load_model
+from dgcli.runs.datasets import dataset_of
+from dgcli.runs.folder import Run
+
+
+class TrainedModel:
+    def __init__(self, run: Run, device: str = "auto") -> None:
+        _check_has_model(run)
+        self.run, self.device = run, choose_device(device)
+        self.network, self.card = load_model(run.model_file)
+        precision = self.card.precision
+        if precision not in ("float32", fastest_precision(self.device)):
+            say(f"The run used {precision}, which this device lacks; it is computed in float32.")
+            precision = "float32"
+        self.network.place(self.device, precision)
+        self.backbone = FrozenBackbone(run.backbone_file, self.device, precision) if self.card.architecture.frozen else None
+        if self.backbone and self.backbone.digest != self.card.backbone_digest:
+            raise BACKBONE_FORMAT.damaged(run.backbone_file, "it is not the backbone that the model was trained on")
+
+    def own_data(self, dataset: Dataset | None = None) -> tuple[Dataset, Splits]:
+        """The dataset that the run was trained on, divided as it was then."""
+        record, dataset = self.run.record, dataset or dataset_of(self.run)
+        fraction = record["settings"]["holdout_fraction"]
+        return dataset, make_splits(dataset, record["sources"], record["targets"], record["trial"], fraction)
+
+    def dataset_inputs(self, dataset: Dataset, needed: np.ndarray) -> Inputs:
+        if self.backbone:
+            return self.backbone.features(dataset, self.card.preprocessing, needed)
+        return ImageInputs(dataset.image_path, dataset.decoding, self.card.preprocessing, self.device)
+
+    def file_images(self, paths: Sequence[Path]) -> ImageInputs:
+        # A user's files are shown as a person sees them, whatever decoding a benchmark's own images need.
+        return ImageInputs(paths.__getitem__, "faithful", self.card.preprocessing, self.device)
+
+    def file_inputs(self, paths: Sequence[Path]) -> Inputs:
+        images = self.file_images(paths)
+        return _ThroughBackbone(images, self.backbone) if self.backbone else images
+
+    def logits_from_pixels(self, images: Tensor) -> Tensor:
+        return self.network(self.backbone(images) if self.backbone else images)
+
+
+class _ThroughBackbone:
+    def __init__(self, images: ImageInputs, backbone: FrozenBackbone) -> None:
+        self.images, self.backbone, self.batch_size = images, backbone, images.batch_size
+
+    def load(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> Tensor:
+        return self.backbone(self.images.load(indices, rng))
+
+
+def _check_has_model(run: Run) -> None:
+    result, again = run.result(), run.record["command"]
+    if result is None:
+        raise UserError(f"{run.path} is unfinished. Finish it with: {again} --out {run.path}")
+    if result["status"] != "done":
+        raise UserError(f"{run.path} failed, and has no model: {result['error']}")
+    if not run.model_file.exists():
+        raise UserError(
+            f"{run.model_file} is missing; a sweep keeps only the winning models unless given --keep all. "
+            f"Train it again with: {again}"
+        )

@@ -1,0 +1,51 @@
+"""Classifying image files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from builders.base.errors import UserError
+from builders.base.progress import progress, say
+from builders.images import EXTENSIONS
+from dgcli.inference.model import TrainedModel
+from dgcli.inference.outputs import forward_batches
+from dgcli.runs.folder import Run
+
+
+def image_files(paths: Sequence[Path]) -> list[Path]:
+    """The files given, and the images anywhere in the folders given."""
+    files = []
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"There is no file or folder {path}.")
+        found = [path] if path.is_file() else sorted(f for f in path.rglob("*") if _is_image(f, path))
+        if not found:
+            raise UserError(f"{path} holds no images. dgcli reads {', '.join(EXTENSIONS)}.")
+        files += found
+    return files
+
+
+def _is_image(file: Path, folder: Path) -> bool:
+    hidden = any(part.startswith(".") or part == "__MACOSX" for part in file.relative_to(folder).parts)
+    return file.suffix.lower() in EXTENSIONS and file.is_file() and not hidden
+
+
+def predict(run: Run, paths: Sequence[Path], *, top: int = 1, device: str = "auto") -> list[dict[str, Any]]:
+    if top < 1:
+        raise UserError(f"--top must be at least 1, not {top}.")
+    files = image_files(paths)
+    model = TrainedModel(run, device)
+    if model.card.architecture.support:
+        say("This model is transductive: each prediction depends on the other images given with it.")
+    classes = model.card.classes
+    predictions: list[dict[str, Any]] = [{} for _ in files]
+    with progress("Predicting", len(files)) as meter:
+        for rows, _, logits in forward_batches(model.network, model.file_inputs(files), np.arange(len(files))):
+            best = logits.softmax(1).topk(min(top, len(classes)))
+            for row, probabilities, labels in zip(rows, best.values.tolist(), best.indices.tolist(), strict=True):
+                ranked = [{"label": classes[c], "probability": p} for c, p in zip(labels, probabilities, strict=True)]
+                predictions[row] = {"path": str(files[row]), **ranked[0], "top": ranked}
+            meter.advance(len(rows))
+    return predictions

@@ -1,0 +1,77 @@
+"""Backbones from transformers."""
+
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor, nn
+
+from builders.base.errors import UserError
+from dgcli.models.backbones.base import Backbone, BackboneSpec
+from dgcli.models.hub import quiet_transformers
+
+
+class TransformersBackbone(Backbone):
+    def __init__(self, spec: BackboneSpec, body: nn.Module) -> None:
+        super().__init__(spec, body)
+        if not spec.config["pooler"] and hasattr(body, "pooler"):
+            self.body.pooler = None
+        any_size = "interpolate_pos_encoding" in inspect.signature(body.forward).parameters
+        self._arguments = {"interpolate_pos_encoding": True} if any_size else {}
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.body(pixel_values=images, **self._arguments)
+        pooled = getattr(output, "pooler_output", None)
+        if pooled is not None:
+            return pooled.flatten(1)
+        hidden = output.last_hidden_state
+        return hidden[:, 0] if hidden.ndim == 3 else hidden.mean((2, 3))
+
+    def stages(self) -> list[nn.Module]:
+        stages = getattr(getattr(self.body, "encoder", None), "stages", None)
+        stem = getattr(self.body, "embedder", None) or getattr(self.body, "embeddings", None)
+        return [stem, *stages] if stages and stem else []
+
+    def _enable_checkpointing(self) -> None:
+        self.body.gradient_checkpointing_enable({"use_reentrant": False})
+
+
+def load(name: str, image_size: int, pretrained: bool) -> Backbone:
+    quiet_transformers()
+    source = name.removeprefix("hf:")
+    if Path(source).is_file():
+        source = str(Path(source).parent)
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    config = getattr(config, "vision_config", config)
+    missing: list[str] = []
+    if pretrained:
+        body, info = transformers.AutoModel.from_pretrained(
+            source, config=config, trust_remote_code=False, output_loading_info=True
+        )
+        missing = sorted(info["missing_keys"])
+    else:
+        body = transformers.AutoModel.from_config(config)
+    if lacking := [key for key in missing if not key.startswith("pooler.") and "mask_token" not in key]:
+        raise UserError(f"{name} has no weights for {lacking[0]} and {len(lacking) - 1} more. Use a complete model.")
+    processor, _ = transformers.ImageProcessingMixin.get_image_processor_dict(source)
+    # A pooler that the checkpoint lacks would be a random layer.
+    description = {"model": json.loads(config.to_json_string(False)), "pooler": not any("pooler." in k for k in missing)}
+    spec = BackboneSpec(name, "transformers", description, tuple(processor["image_mean"]), tuple(processor["image_std"]))
+    return TransformersBackbone(spec, body.float())
+
+
+def rebuild(spec: BackboneSpec) -> Backbone:
+    quiet_transformers()
+    config = transformers.AutoConfig.for_model(**_plain(spec.config["model"]))
+    return TransformersBackbone(spec, transformers.AutoModel.from_config(config, trust_remote_code=False).float())
+
+
+def _plain(config: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys through which a stranger's file could name code to fetch."""
+    return {
+        key: _plain(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not key.startswith("_") and "implementation" not in key and key != "auto_map"
+    }

@@ -1,0 +1,106 @@
+"""GVRT's sentence generator, and the classifier that rewards its sentences."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dgcli.data.texts import END, Vocabulary
+
+WIDTH = 128
+MAX_WORDS = 80
+
+State = tuple[Tensor, Tensor, Tensor, Tensor]
+"""The hidden and cell states of the first LSTM, then of the second; one row per sentence."""
+
+
+@dataclass(frozen=True)
+class Sentences:
+    tokens: Tensor
+    """N x T; whatever follows a sentence's length is padding."""
+    lengths: Tensor
+    """With the closing END."""
+
+    @property
+    def mask(self) -> Tensor:
+        return torch.arange(self.tokens.shape[1], device=self.tokens.device) < self.lengths[:, None]
+
+    def last_of(self, states: Tensor) -> Tensor:
+        return states[torch.arange(len(states), device=states.device), self.lengths - 1]
+
+
+class SentenceClassifier(nn.Module):
+    def __init__(self, words: int, classes: int, width: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(words, width)
+        self.lstm = nn.LSTM(width, width, batch_first=True)
+        self.output = nn.Linear(width, classes)
+
+    def forward(self, sentences: Sentences) -> Tensor:
+        states, _ = self.lstm(self.embedding(sentences.tokens))
+        return self.output(sentences.last_of(states))
+
+
+class Explainer(nn.Module):
+    """A first LSTM reads the words so far; a second sees its output, the projected image feature and the class."""
+
+    def __init__(self, vocabulary: Vocabulary, features: int, classes: int, width: int = WIDTH) -> None:
+        super().__init__()
+        self.vocabulary, self.classes, self.width = vocabulary, classes, width
+        words = len(vocabulary.words)
+        self.projection = nn.Linear(features, width)
+        self.embedding = nn.Embedding(words, width)
+        self.first = nn.LSTM(width, width, batch_first=True)
+        self.second = nn.LSTM(2 * width + classes, width, batch_first=True)
+        self.output = nn.Linear(width, words)
+        self.sentence_classifier = SentenceClassifier(words, classes, width)
+
+    def condition(self, projected: Tensor, labels: Tensor) -> Tensor:
+        one_hot = projected.new_zeros(len(labels), self.classes).scatter_(1, labels[:, None], 1)
+        return torch.cat([projected, one_hot], 1)
+
+    def read(self, sentences: Sentences, condition: Tensor) -> tuple[Tensor, Tensor]:
+        """Each word's log-probability given those before it (0 for padding), and the first LSTM's last state."""
+        before = F.pad(sentences.tokens[:, :-1], (1, 0), value=END)
+        first, _ = self.first(self.embedding(before))
+        second, _ = self.second(torch.cat([first, condition[:, None].expand(-1, first.shape[1], -1)], 2))
+        mask = sentences.mask
+        if mask.device.type == "cpu":  # skipping the padding needs its count, for which an accelerator would have to wait
+            losses = F.cross_entropy(self.output(second[mask]), sentences.tokens[mask], reduction="none")
+            losses = losses.new_zeros(mask.shape).masked_scatter(mask, losses)
+        else:
+            logits = self.output(second).flatten(0, 1)
+            losses = F.cross_entropy(logits, sentences.tokens.flatten(), reduction="none").view_as(mask) * mask
+        return -losses, sentences.last_of(first)
+
+    def start(self, condition: Tensor) -> tuple[Tensor, State]:
+        zeros = condition.new_zeros(len(condition), self.width)
+        return torch.full((len(condition),), END, device=condition.device), (zeros, zeros, zeros, zeros)
+
+    def next_word(self, previous: Tensor, condition: Tensor, state: State) -> tuple[Tensor, State]:
+        first = _one_step(self.first, self.embedding(previous), state[:2])
+        second = _one_step(self.second, torch.cat([first[0], condition], 1), state[2:])
+        return self.output(second[0]), (*first, *second)
+
+    @torch.no_grad()
+    def sample(self, condition: Tensor, max_words: int) -> Sentences:
+        word, state = self.start(condition)
+        running = torch.ones_like(word, dtype=torch.bool)
+        words, lengths = [], torch.zeros_like(word)
+        for _ in range(max_words):
+            logits, state = self.next_word(word, condition, state)
+            cumulative = logits.softmax(1).cumsum(1)
+            drawn = torch.searchsorted(cumulative, torch.rand_like(cumulative[:, :1]))[:, 0]
+            word = drawn.clamp_(max=logits.shape[1] - 1) * running
+            words.append(word)
+            lengths += running
+            running = word != END
+            if word.device.type == "cpu" and not running.any():
+                break
+        return Sentences(torch.stack(words, 1), lengths)
+
+
+def _one_step(lstm: nn.LSTM, inputs: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+    # A cell on the same weights: calling the whole layer for one word spends most of its time setting up.
+    return torch.lstm_cell(inputs, state, *lstm.all_weights[0])  # type: ignore[arg-type]

@@ -1,0 +1,78 @@
+"""A trained model as a file that describes itself."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+from torch import nn
+
+from builders.base.errors import DgcliError
+from builders.base.files import Format
+from builders.manifest import Decoding
+from dgcli.data.texts import Vocabulary
+from dgcli.data.views import Preprocessing
+from dgcli.models.backbones import rebuild_backbone
+from dgcli.models.backbones.base import Backbone, BackboneSpec
+from dgcli.models.explainer import Explainer
+from dgcli.models.lora import add_lora
+from dgcli.models.network import Adapter, Architecture, Network, SideBySide
+from dgcli.models.tensors import read_weights, write_weights
+
+MODEL_FORMAT = Format("dgcli-model", 1, "Restore it from a copy, or delete the run's folder and train again.")
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    classes: list[str]
+    preprocessing: Preprocessing
+    decoding: Decoding
+    backbone: BackboneSpec
+    backbone_digest: str
+    architecture: Architecture
+    precision: str
+    vocabulary: Vocabulary | None = None
+
+
+def make_featurizer(architecture: Architecture, backbone: Backbone | None) -> nn.Module:
+    """What is trained: an adapter over a frozen backbone's features, or else the backbone itself."""
+    if backbone is None:
+        return Adapter(architecture.features // architecture.members, architecture.adapter_width)
+    if architecture.context:
+        backbone.add_input_channel()
+    if architecture.lora_rank:
+        add_lora(backbone, architecture.lora_rank)
+    return backbone
+
+
+def save_model(path: Path, network: Network, card: ModelCard) -> None:
+    vocabulary = network.explainer.vocabulary if network.explainer else None
+    card = replace(card, architecture=network.architecture, vocabulary=vocabulary)
+    write_weights(path, MODEL_FORMAT, network.state_dict(), {"card": asdict(card)})
+
+
+def load_model(path: Path) -> tuple[Network, ModelCard]:
+    weights, description = read_weights(path, MODEL_FORMAT)
+    try:
+        card = _read_card(description["card"])
+        network = _empty_network(card)
+        network.load_state_dict(weights)
+    except (KeyError, ValueError, TypeError, RuntimeError, DgcliError) as error:
+        raise MODEL_FORMAT.damaged(path, f"its network cannot be built: {' '.join(str(error).split())[:300]}") from None
+    return network.eval(), card
+
+
+def _read_card(content: Any) -> ModelCard:
+    return TypeAdapter(ModelCard).validate_python(content)
+
+
+def _empty_network(card: ModelCard) -> Network:
+    architecture = card.architecture
+    members = [
+        make_featurizer(architecture, None if architecture.frozen else rebuild_backbone(card.backbone))
+        for _ in range(architecture.members)
+    ]
+    network = Network(members[0] if len(members) == 1 else SideBySide(members, architecture.unit_features), architecture)
+    if card.vocabulary:
+        network.explainer = Explainer(card.vocabulary, architecture.features, architecture.classes)
+    return network

@@ -1,0 +1,88 @@
+"""Sentence embeddings from a pretrained text model, computed once and cached."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from builders.base.errors import UserError
+from builders.base.files import digest_of, write_text
+from builders.base.names import spoken
+from builders.base.places import cache_dir
+from dgcli.data.cache import RowCache, in_batches
+from dgcli.models.backbones import identity_of, library_of
+from dgcli.models.hub import loading, quiet_transformers
+
+Encoder = Callable[[list[str]], Tensor]
+
+_PROMPTS = ("a photo of a {}.", "a drawing of a {}.", "a painting of a {}.", "an image of a {}.")
+
+
+def embed_sentences(name: str, sentences: Sequence[str], device: torch.device) -> np.ndarray:
+    encoder = cache(lambda: _load_encoder(name, device))
+    identity = identity_of(name)
+    by_length = np.argsort([len(sentence) for sentence in sentences], kind="stable")  # less padding
+    width = _remembered_width(identity, lambda: encoder()(["a"]).shape[1])
+    rows = RowCache("sentences", [identity, list(sentences)], in_batches(by_length, 128), (width,), np.float32)
+    return np.array(
+        rows.filled(by_length, lambda piece: encoder()([sentences[i] for i in piece]).cpu().numpy(), "Embedding texts")
+    )
+
+
+def _remembered_width(identity: str, measure: Callable[[], int]) -> int:
+    """Kept beside the cache, so that a run whose sentences are all cached loads no model."""
+    file = cache_dir() / "sentences" / f"{digest_of(identity)[:24]}.json"
+    try:
+        return int(json.loads(file.read_bytes())["width"])
+    except (OSError, ValueError, KeyError, TypeError):
+        width = measure()
+        write_text(file, json.dumps({"width": width}))
+        return width
+
+
+def class_name_weights(backbone: str, classes: Sequence[str], device: torch.device) -> Tensor:
+    """The head of a zero-shot classifier on unit-length features: scaled embeddings of the classes' names."""
+    if library_of(backbone) != "open_clip":
+        raise UserError(
+            f"A head made from class names needs an image-text model, which {backbone} is not. "
+            "Use --backbone open_clip:ViT-B-32-quickgelu/openai, or another open_clip model."
+        )
+    prompts = [prompt.format(spoken(name)) for name in classes for prompt in _PROMPTS]
+    embeddings = F.normalize(torch.from_numpy(embed_sentences(backbone, prompts, device)))
+    return 100 * F.normalize(embeddings.view(len(classes), len(_PROMPTS), -1).mean(1))
+
+
+def _load_encoder(name: str, device: torch.device) -> Encoder:
+    is_clip = name.startswith("open_clip:") or (Path(name) / "open_clip_config.json").is_file()
+    with loading(name, "--set text_encoder=FOLDER"):
+        encoder = _open_clip_encoder(name, device) if is_clip else _mean_of_tokens(name.removeprefix("hf:"), device)
+    return torch.no_grad()(encoder)
+
+
+def _open_clip_encoder(name: str, device: torch.device) -> Encoder:
+    import open_clip
+
+    from dgcli.models.backbones.from_open_clip import parse, whole_model
+
+    model, tokenizer = whole_model(name).to(device).eval(), open_clip.get_tokenizer(parse(name)[0])
+    return lambda sentences: model.encode_text(tokenizer(sentences).to(device))
+
+
+def _mean_of_tokens(name: str, device: torch.device) -> Encoder:
+    from transformers import AutoModel, AutoTokenizer
+
+    quiet_transformers()
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    model = AutoModel.from_pretrained(name, trust_remote_code=False).float().to(device).eval()
+
+    def encode(sentences: list[str]) -> Tensor:
+        batch = tokenizer(sentences, padding=True, truncation=True, max_length=256, return_tensors="pt").to(device)
+        mask = batch["attention_mask"][:, :, None]
+        return (model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)
+
+    return encode

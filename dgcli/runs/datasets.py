@@ -1,0 +1,37 @@
+"""Opening the dataset that a command or a run names."""
+
+from functools import lru_cache
+from pathlib import Path
+
+from builders import manifest
+from builders.base.errors import UserError
+from builders.fingerprint import check_unchanged
+from builders.manifest import Dataset
+from dgcli.runs.folder import Run
+
+
+@lru_cache(maxsize=2)
+def _load(folder: Path, stamp: tuple[int, ...]) -> Dataset:
+    """A sweep's worker opens one dataset for job after job."""
+    return manifest.load(folder)
+
+
+def open_dataset(name: str | None) -> Dataset:
+    folder = manifest.locate(name).absolute()
+    state = (folder / manifest.MANIFEST).stat()
+    dataset = _load(folder, (state.st_ino, state.st_mtime_ns, state.st_size))
+    check_unchanged(dataset)
+    return dataset
+
+
+def dataset_of(run: Run) -> Dataset:
+    """The run's dataset, which must be the very one that it was trained on."""
+    stored, asked = run.record["dataset"], run.record["request"]["dataset"]
+    dataset = open_dataset(asked if asked and (Path(asked) / manifest.MANIFEST).is_file() else stored["name"])
+    if dataset.fingerprint != stored["fingerprint"]:
+        raise UserError(
+            f"{dataset.folder} is no longer the dataset that {run.path} was trained on: it was prepared again with other "
+            f"contents. Train again, or score the model on the new one with `dgcli evaluate {run.path} --dataset "
+            f"{dataset.name}`."
+        )
+    return dataset
