@@ -1,0 +1,157 @@
+"""`prepare cub-dg`: rebuild the four domains from CUB's photos, or take the authors' release."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from builders.base.errors import UserError
+from builders.base.progress import progress, say, warn
+from builders.cub import choices, inputs, original, release
+from builders.cub.birds import DOMAINS, Flock
+from builders.cub.inputs import Images
+from builders.cub.sheet import write_sheet
+from builders.cub.store import Picture, Store, in_threads, inspect
+from builders.download import origin
+from builders.manifest import Dataset
+from builders.options import Options
+from builders.styles.models import WHITEBOX_LICENCE, Style
+from builders.styles.weights import Published
+
+if TYPE_CHECKING:
+    from builders.styles.stylist import Stylist
+
+ALL_CLASSES = 200
+ALL_BIRDS = 11_788
+
+_LISTED_FAULTS = 20
+
+Pictures = dict[str, Picture]
+
+
+def build(kind: str, options: Options, folder: Path) -> Dataset:
+    choices.check_values(options)
+    if options.release:
+        choices.refuse_rebuild_flags(options)
+    styles = choices.choose_styles(options)
+    store = Store(folder)
+    images = inputs.find_images(options, store) if options.source or options.release else None
+    if images and images.is_release:
+        dataset = _adopt_release(kind, options, images, store)
+    else:
+        dataset = _rebuild(kind, options, styles, images, store)
+    write_sheet(dataset)
+    shutil.rmtree(store.scratch, ignore_errors=True)
+    return dataset
+
+
+def _rebuild(kind: str, options: Options, styles: dict[str, Style], images: Images | None, store: Store) -> Dataset:
+    say("Rebuilding CUB-DG: " + ", ".join(f"{domain} by {style}" for domain, style in styles.items()) + ".")
+    if any(style.model == "whitebox" for style in styles.values()):
+        say(WHITEBOX_LICENCE)
+    # The small files come first, so that a dead link shows before a gigabyte has been fetched.
+    files = inputs.style_files(styles, options, store.scratch)
+    digests = {domain: style.digests(files) for domain, style in styles.items()}
+    choices.refuse_twins(digests)
+    stylists = _load_stylists(styles, files, options.device)
+    captions = inputs.caption_archive(options)
+    images = images or inputs.find_images(options, store)
+    flock = inputs.add_captions(original.read_flock(images.root).first(options.classes), captions, store.scratch)
+    flock, pictures = _check_images(flock, {"Photo": images.root / "images"}, options)
+    photos = pictures["Photo"]
+
+    recipes = {"Photo": store.reopen("Photo", {"size": options.size}, photos)}
+    for domain, style in styles.items():
+        recipe = {"model": style.model, "files": digests[domain], "precision": stylists[domain].precision}
+        recipes[domain] = store.reopen(domain, {**recipe, "size": options.size}, photos)
+    store.copy("Photo", photos)
+    for domain, stylist in stylists.items():
+        _style(domain, stylist, photos, store)
+    return replace(
+        flock.as_dataset(kind, options.name, store.folder, store.root),
+        variant=", ".join(["rebuilt", *_cuts(flock, photos), *choices.departures(styles)]),
+        provenance={
+            "source": origin(images.archive),
+            "captions": origin(captions),
+            "styles": {domain: str(style) for domain, style in styles.items()},
+            "recipes": recipes,
+        },
+    )
+
+
+def _adopt_release(kind: str, options: Options, images: Images, store: Store) -> Dataset:
+    choices.refuse_rebuild_flags(options)
+    say("Using the authors' release of CUB-DG, with its own splits.")
+    say(WHITEBOX_LICENCE)
+    root = images.root
+    flock = release.read_flock(root).first(options.classes)
+    flock, pictures = _check_images(flock, {domain: root / domain for domain in DOMAINS}, options)
+    cuts = _cuts(flock, *pictures.values())
+    if options.size or not images.archive.is_dir():
+        for domain in DOMAINS:
+            store.reopen(domain, {"size": options.size}, pictures[domain])
+            store.copy(domain, pictures[domain])
+        root = store.root
+    return replace(
+        flock.as_dataset(kind, options.name, store.folder, root.absolute()),
+        variant=", ".join(["release", *cuts]) if cuts else "",
+        provenance={"source": origin(images.archive), "release": True},
+    )
+
+
+def _load_stylists(styles: dict[str, Style], files: Mapping[Published, Path], device: str) -> dict[str, "Stylist"]:
+    from builders.styles.stylist import Stylist, choose_device, one_core_per_call
+
+    chosen = choose_device(device)
+    with one_core_per_call():
+        return {domain: Stylist(style.load(files), chosen) for domain, style in styles.items()}
+
+
+def _style(domain: str, stylist: "Stylist", photos: Pictures, store: Store) -> None:
+    from builders.styles.stylist import one_core_per_call
+
+    missing = store.missing(domain, photos)
+    if not missing:
+        say(f"{domain}: all {len(photos):,} images are already there.")
+        return
+    say(f"{domain}: styling {len(missing):,} of {len(photos):,} photos on {stylist.device}, in {stylist.precision}.")
+
+    def style_batch(names: list[str]) -> int:
+        for name, image in zip(names, stylist([missing[name].open() for name in names]), strict=True):
+            store.save(domain, name, image)
+        return len(names)
+
+    batches = stylist.batches({name: photo.size for name, photo in missing.items()})
+    with one_core_per_call(), progress(domain, len(photos), len(photos) - len(missing)) as meter:
+        for count in in_threads(style_batch, batches, stylist.threads):
+            meter.advance(count)
+
+
+def _check_images(flock: Flock, folders: dict[str, Path], options: Options) -> tuple[Flock, dict[str, Pictures]]:
+    """The birds whose images all decode, and those images by domain."""
+    good, bad = inspect([folder / bird.name for folder in folders.values() for bird in flock.birds], options.size)
+    if bad:
+        faults = "\n  ".join([f"{len(bad):,} images cannot be read:", *list(bad.values())[:_LISTED_FAULTS]])
+        faults += "\n  ..." if len(bad) > _LISTED_FAULTS else ""
+        if not options.skip_bad:
+            raise UserError(f"{faults}\nUse a whole copy, or add --skip-bad to go on without those birds.")
+        warn(f"{faults}\nThose birds are left out of every domain.")
+    birds = [bird for bird in flock.birds if all(folder / bird.name in good for folder in folders.values())]
+    flock = Flock(flock.classes, birds)
+    flock.check_splits()
+    return flock, {
+        domain: {bird.name: good[folder / bird.name] for bird in birds} for domain, folder in folders.items()
+    }
+
+
+def _cuts(flock: Flock, *domains: Pictures) -> list[str]:
+    """How a copy falls short of all the birds at full size."""
+    cuts = []
+    if len(flock.classes) != ALL_CLASSES:
+        cuts.append(f"{len(flock.classes)} classes")
+    elif len(flock.birds) != ALL_BIRDS:
+        cuts.append(f"{len(flock.birds):,} photos")
+    if shrunk := next((picture for pictures in domains for picture in pictures.values() if picture.shrunk), None):
+        cuts.append(f"{min(shrunk.size)} px")
+    return cuts

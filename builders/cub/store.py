@@ -1,0 +1,140 @@
+"""The dataset's image folders. Beside each domain lies a record of what made it, so a stopped build can go on."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from PIL import Image
+
+from builders.base.errors import UserError
+from builders.base.files import Format, file_digest, remove_partials, replacing
+from builders.base.places import usable_cores
+from builders.base.progress import progress, say
+from builders.images import Unreadable, open_rgb
+from builders.manifest import MANIFEST
+
+RECIPE = Format("dgcli-recipe", 1, "Delete it, and the same command makes that domain's images again.")
+
+_JPEG_QUALITY = 95
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def in_threads(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield from pool.map(work, items)
+    finally:
+        pool.shutdown(cancel_futures=True)  # or Ctrl-C would wait for every image
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A source image that is known to decode."""
+
+    path: Path
+    digest: str
+    size: tuple[int, int]
+    """After --size."""
+    shrunk: bool
+
+    def open(self) -> Image.Image:
+        return open_rgb(self.path, "domainbed").resize(self.size, Image.Resampling.LANCZOS)
+
+
+def inspect(paths: Sequence[Path], short_side: int | None) -> tuple[dict[Path, Picture], dict[Path, str]]:
+    """Decode each image once. Returns the good ones, and what is wrong with each of the others."""
+
+    def look(path: Path) -> Picture | str:
+        try:
+            width, height = open_rgb(path, "domainbed").size
+        except Unreadable as error:
+            return f"{path}: {error.reason}"
+        scale = min(short_side / min(width, height), 1) if short_side else 1
+        return Picture(path, file_digest(path), (round(width * scale), round(height * scale)), scale < 1)
+
+    good, bad = {}, {}
+    with progress("Checking images", len(paths)) as meter:
+        for path, result in zip(paths, in_threads(look, paths, usable_cores()), strict=True):
+            if isinstance(result, Picture):
+                good[path] = result
+            else:
+                bad[path] = result
+            meter.advance()
+    return good, bad
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.root, self._records = folder, folder / "images", folder / "recipes"
+        self.scratch = folder / ".unpacked"
+
+    def refuse_overlap(self, source: Path) -> None:
+        if any(source.resolve().is_relative_to(ours.resolve()) for ours in (self.root, self.scratch)):
+            raise UserError(f"{source} lies in a folder that this command rewrites. Choose another --name.")
+
+    def reopen(self, domain: str, recipe: dict[str, Any], sources: Mapping[str, Picture]) -> dict[str, Any]:
+        """Remove all of a domain that `recipe` did not make from these very sources. Returns the recipe in force.
+
+        The record is written after the removal and before any new image, so it is true of every file at every moment.
+        """
+        path = self._records / f"{domain}.json"
+        before = RECIPE.read(path) if path.exists() else {"recipe": {}, "sources": {}}
+        digests = {name: picture.digest for name, picture in sources.items()}
+        present = self._files(domain)
+        kept = {name for name in present & set(digests) if before["sources"].get(name) == digests[name]}
+        changed = sorted(key for key in {*recipe, *before["recipe"]} if recipe.get(key) != before["recipe"].get(key))
+        if changed == ["precision"] and len(kept) == len(digests):
+            recipe = before["recipe"]  # a finished domain is not made again just because the machine differs
+        elif changed and kept:
+            say(f"{domain} was made with another {' and '.join(changed)}, so its images are made again.")
+            kept = set()
+        if kept != present or len(kept) != len(digests):
+            self.withdraw()
+        self._remove(domain, present - kept)
+        RECIPE.write(path, {"recipe": recipe, "sources": digests})
+        remove_partials(self._records)
+        return recipe
+
+    def withdraw(self) -> None:
+        """No command may trust the old manifest while its images change."""
+        (self.folder / MANIFEST).unlink(missing_ok=True)
+
+    def _files(self, domain: str) -> set[str]:
+        top = self.root / domain
+        return {Path(parent, name).relative_to(top).as_posix() for parent, _, names in os.walk(top) for name in names}
+
+    def _remove(self, domain: str, names: set[str]) -> None:
+        for name in names:
+            (self.root / domain / name).unlink()
+        for parent in {(self.root / domain / name).parent for name in names}:
+            if not any(parent.iterdir()):
+                parent.rmdir()
+
+    def missing(self, domain: str, sources: Mapping[str, Picture]) -> dict[str, Picture]:
+        present = self._files(domain)
+        return {name: picture for name, picture in sources.items() if name not in present}
+
+    def save(self, domain: str, name: str, image: Image.Image) -> None:
+        with replacing(self.root / domain / name) as scratch:
+            image.save(scratch, "PNG" if name.lower().endswith(".png") else "JPEG", quality=_JPEG_QUALITY)
+
+    def copy(self, domain: str, sources: Mapping[str, Picture]) -> None:
+        """Fill a domain with the sources themselves, byte for byte unless they have to shrink."""
+        missing = self.missing(domain, sources)
+
+        def copy_one(name: str) -> None:
+            if missing[name].shrunk:
+                self.save(domain, name, missing[name].open())
+            else:
+                with replacing(self.root / domain / name) as scratch:
+                    shutil.copyfile(missing[name].path, scratch)
+
+        with progress(domain, len(sources), len(sources) - len(missing)) as meter:
+            for _ in in_threads(copy_one, missing, usable_cores()):
+                meter.advance()
