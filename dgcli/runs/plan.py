@@ -38,6 +38,6 @@ def extend_plan(folder: Path, more: Plan) -> None:
         PLAN_FORMAT.write(folder / PLAN, vars(Plan(jobs, selections, more.presets | before.presets)))
 
 
-def planned_under(folder: Path) -> list[Path]:
-    """The run folders, started or not, of every sweep in or under `folder`."""
-    return [path.parent / job for path in sorted(folder.rglob(PLAN)) for job in read_plan(path.parent).jobs]
+def planned_folders(folder: Path) -> list[Path]:
+    """The run folders, started or not, of the sweep in `folder`."""
+    return [folder / job for job in read_plan(folder).jobs]
