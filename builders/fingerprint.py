@@ -52,7 +52,8 @@ def check_unchanged(dataset: Dataset) -> None:
         return
     if not dataset.root.is_dir():
         raise UserError(
-            f"The images of {dataset.name} were in {dataset.root}, which is gone. {_REMEDY}, with --from their new place."
+            f"The images of {dataset.name} were in {dataset.root}, which is gone. "
+            f"{_REMEDY}, with --from their new place."
         )
     files, unlisted = _read_inventory(dataset)
     edited, removed = _compare(dataset, files)

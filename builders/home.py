@@ -12,17 +12,18 @@ from builders.base.names import find, fold, slug
 from builders.base.places import data_dir
 from builders.options import Options
 
+UNREADABLE = "unreadable.txt"
 OURS = ".dgcli"
 """Marks a folder that `prepare` made, and may write images into."""
 _GUEST = ".dgcli-guest"
 """Marks a user's own folder, to which `prepare` adds only its manifest and inventory."""
 
-_NAME = re.compile(r'(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[^-. ][^<>:"/\\|?*]*(?<![. ])', re.IGNORECASE)
+_UNSAFE = re.compile(r'^(con|prn|aux|nul|com\d|lpt\d)(\.|$)|^[-. ]|[<>:"/\\|?*]|[. ]$', re.IGNORECASE)
 
 
 def home_of(name: str) -> Path:
     """Names match whatever their case or separators, so another spelling means the dataset that is already there."""
-    if not (name.isprintable() and _NAME.fullmatch(name)) or name[0] in '<>:"/\\|?*' or len(name.encode()) > 100:
+    if not name.isprintable() or not 0 < len(name.encode()) <= 100 or _UNSAFE.search(name):
         raise UserError(f"{name!r} cannot be a folder name on every system. Try --name {slug(name)[:30]}-data.")
     return data_dir() / (find(name, [folder.name for folder in manifest.prepared()]) or name)
 
@@ -38,7 +39,7 @@ def claimed(folder: Path, kind: str, options: Options) -> Iterator[None]:
             _check_same_kind(folder, kind)
         folder.mkdir(exist_ok=True)
         marker.touch()
-        for name in (manifest.MANIFEST, "unreadable.txt"):
+        for name in (manifest.MANIFEST, UNREADABLE):
             remove_partials(folder, name)
         for scratch in folder.glob(".inventory-*.partial"):
             scratch.unlink()
@@ -46,7 +47,9 @@ def claimed(folder: Path, kind: str, options: Options) -> Iterator[None]:
             yield
         finally:
             with suppress(OSError):
-                if list(folder.iterdir()) == [marker]:
+                if marker.name == _GUEST and not (folder / manifest.MANIFEST).exists():
+                    marker.unlink()
+                elif list(folder.iterdir()) == [marker]:
                     marker.unlink()
                     folder.rmdir()
 

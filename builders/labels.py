@@ -26,9 +26,13 @@ def split_named(name: str) -> str | None:
     return _SPLIT_OF.get(fold(name))
 
 
+def composed(name: str) -> str:
+    """macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name)
+
+
 def tidy(name: str) -> str:
-    """macOS stores an accent apart from its letter, and people leave spaces behind."""
-    return " ".join(unicodedata.normalize("NFC", name).split()) or name
+    return " ".join(composed(name).split()) or name
 
 
 def loose(name: str) -> str:

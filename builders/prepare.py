@@ -11,7 +11,7 @@ from builders.base.errors import UserError
 from builders.base.names import choose
 from builders.base.progress import say
 from builders.catalogue import BUILDERS, Builder
-from builders.home import claimed, home_of
+from builders.home import OURS, UNREADABLE, claimed, home_of
 from builders.labels import check_class_limit
 from builders.manifest import Dataset
 from builders.messages import some
@@ -34,6 +34,8 @@ def prepare(kind: str, options: Options) -> Dataset:
         dataset = _finish(replace(dataset, name=folder.name), options)
         manifest.save(dataset)
         remove_old_inventories(dataset)
+        if (folder / OURS).exists() and not dataset.provenance["skipped"]:
+            (folder / UNREADABLE).unlink(missing_ok=True)
         if hasattr(module, "clean_up"):
             module.clean_up(dataset)
     return dataset

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from builders.base.errors import UserError
 from builders.base.progress import progress, say, warn
-from builders.labels import ONLY_DOMAIN, check_class_limit, loose, split_named, tidy, unify
+from builders.labels import ONLY_DOMAIN, check_class_limit, composed, loose, split_named, unify
 from builders.manifest import Samples
 from builders.messages import counted, some
 from builders.walk import EXTENSIONS, Parts, entries, is_image, walk
@@ -68,6 +68,8 @@ def scan(root: Path, *, exact: bool, leave_out: Collection[Path] = ()) -> Listin
         say(f"{root} is laid out as class/image, so it is one domain, called {ONLY_DOMAIN!r}")
         folders = [folder._replace(levels=(ONLY_DOMAIN, *folder.levels)) for folder in folders]
     listing = _number(root, _drop_unlabelled(root, folders), exact)
+    if not exact and len(listing.classes) > 1 and all(map(split_named, listing.classes)):
+        raise UserError(f"The folders {some(listing.classes)} in {root} are splits with no class folders. {_LAYOUTS}")
     _check_imageless(root, imageless, listing, one_domain)
     return listing
 
@@ -131,7 +133,8 @@ def _is_one_domain(root: Path, folders: list[_Folder]) -> bool:
     if nested.keys() <= direct.keys() and (direct.total() > nested.total() or len(direct) > 2 * len(nested)):
         return True
     raise UserError(
-        f"Cannot tell classes from domains in {root}: {some([name for name in direct if name not in nested] or direct)} "
+        f"Cannot tell classes from domains in {root}: "
+        f"{some([name for name in direct if name not in nested] or direct)} "
         f"hold images directly, as a class does, while {some(nested)} hold folders, as a domain does. {_LAYOUTS}"
     )
 
@@ -160,9 +163,9 @@ def _number(root: Path, folders: list[_Folder], exact: bool) -> Listing:
             f"No two of the folders {some(domains)} in {root} have a class folder in common, so they cannot be "
             f"domains. Give each class the same name in every domain. {_LAYOUTS}"
         )
-    spelt = str if exact else tidy
+    spelt = str if exact else composed
     paths, labels, places, splits = [], [], [], []
-    ordered = sorted(zip(keys, folders, strict=True), key=lambda pair: (pair[0], pair[1].split, pair[1].path))
+    ordered = sorted(zip(keys, folders, strict=True), key=lambda pair: (pair[0], pair[1].split, spelt(pair[1].path)))
     for (domain, label), folder in ordered:
         paths += [f"{folder.path}/{name}" for name in sorted(folder.images, key=spelt)]
         labels += [label] * len(folder.images)

@@ -9,7 +9,7 @@ import numpy as np
 from builders.base.errors import UserError
 from builders.base.files import write_text
 from builders.base.progress import warn
-from builders.home import OURS
+from builders.home import OURS, UNREADABLE
 from builders.inspection import Findings, inspect
 from builders.manifest import Dataset, Samples
 from builders.messages import counted, some
@@ -42,8 +42,8 @@ def _report_unreadable(dataset: Dataset, findings: Findings, skip_bad: bool) -> 
         return []
     lines = [f"  {path}: {reason}" for path, reason in bad.items()]
     if len(lines) > _LISTED and (dataset.folder / OURS).exists():
-        write_text(dataset.folder / "unreadable.txt", "\n".join(lines) + "\n")
-        lines[_LISTED:] = [f"  ... all are listed in {dataset.folder / 'unreadable.txt'}"]
+        write_text(dataset.folder / UNREADABLE, "\n".join(lines) + "\n")
+        lines[_LISTED:] = [f"  ... all are listed in {dataset.folder / UNREADABLE}"]
     report = f"{counted(len(bad), 'image')} in {dataset.root} cannot be read:\n" + "\n".join(lines)
     if len(bad) == len(dataset.samples):
         raise UserError(f"{report}\nThat is all of them. Check the paths and the files.")

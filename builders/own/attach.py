@@ -1,7 +1,6 @@
 """Matching a user's captions to the images or classes of a dataset."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -9,14 +8,14 @@ from pathlib import Path
 from builders.base.errors import UserError
 from builders.base.progress import progress, say, warn
 from builders.captions import CaptionFile, Entry, clean_caption, read_caption_file, read_lines
-from builders.labels import loose, tidy
+from builders.labels import composed, loose, tidy
 from builders.manifest import Dataset
 from builders.messages import counted, some
 from builders.walk import is_image, walk
 
 
 def _parts(name: str) -> list[str]:
-    plain = unicodedata.normalize("NFC", name).casefold().replace("\\", "/")
+    plain = composed(name).casefold().replace("\\", "/")
     return [part for part in plain.split("/") if part not in ("", ".")]
 
 
@@ -152,7 +151,8 @@ def _per_image(dataset: Dataset, entries: list[Entry], names: _Names, origin: Pa
     if not any(captions.values()):
         raise UserError(
             f"{origin} has no caption for any image or class of {dataset.name}. It names "
-            f"{some([entry.name for entry in entries], 3) or 'nothing'}, while the images have paths like {samples.path[0]}."
+            f"{some([entry.name for entry in entries], 3) or 'nothing'}, "
+            f"while the images have paths like {samples.path[0]}."
         )
     if unknown:
         warn(f"{origin} has {counted(len(unknown), 'name')} that no image matches: {some(unknown, 3)}")

@@ -8,17 +8,18 @@ from builders.archives import is_archive, unpack
 from builders.base.errors import UserError
 from builders.base.files import file_digest
 from builders.base.places import cache_dir, data_dir, runs_dir
-from builders.base.progress import say
+from builders.base.progress import say, warn
 from builders.home import OURS
 from builders.manifest import Dataset
 from builders.options import Options
 from builders.own.attach import attach_neighbours, with_captions
 from builders.own.rows import SUFFIXES
-from builders.own.table import TableListing, open_table, read_table
+from builders.own.table import Found, open_table, read_table
 from builders.scan import find_root, scan
 from builders.walk import entries, is_image, walk
 
 _UNPACKED = "unpacked-"
+_WRAPPERS = 5
 
 
 def build(kind: str, options: Options, folder: Path) -> Dataset:
@@ -32,14 +33,9 @@ def build(kind: str, options: Options, folder: Path) -> Dataset:
         # Each archive has its own folder, so the images of an earlier one stay until this one has passed.
         provenance["sha256"] = digest = file_digest(source)
         source = unpack(source, folder / f"{_UNPACKED}{digest[:12]}")
-        source = _table_in(source) or source
-    if source.is_dir():
-        leave_out = _not_images(options, source)
-        root = find_root(source.resolve(), leave_out)
-        found = TableListing(root, scan(root, exact=False, leave_out=leave_out), {})
-    else:
-        found = read_table(source)
-        provenance["table"] = source.name
+    found = _read_folder(source, options) if source.is_dir() else read_table(source)
+    if found.table:
+        provenance["table"] = found.table.name
     listing = found.listing
     dataset = Dataset(
         name=folder.name,
@@ -57,20 +53,39 @@ def build(kind: str, options: Options, folder: Path) -> Dataset:
     return dataset if options.captions else attach_neighbours(dataset)
 
 
-def _table_in(folder: Path) -> Path | None:
-    """An archive's table, which --from has no way to name: the only one near its top that lists images."""
-    while True:
+def _read_folder(source: Path, options: Options) -> Found:
+    """By its layout; or, if that gives no classes, by the one table that came with the images."""
+    leave_out = _not_images(options, source)
+    root = find_root(source.resolve(), leave_out)
+    tables = [table for table in _tables_in(source) if not (options.captions and table.samefile(options.captions))]
+    try:
+        listing = scan(root, exact=False, leave_out=leave_out)
+    except UserError as error:
+        if len(tables) > 1:
+            raise UserError(
+                f"{error} To use one of the tables there, give it to --from, such as {tables[0]}."
+            ) from None
+        if not tables:
+            raise
+        say(f"The folders do not give classes and domains, so reading the table {tables[0]}")
+        return read_table(tables[0])
+    if tables and len(listing.classes) < 2:
+        say(f"The images are in one folder, so reading the table {tables[0]}")
+        return read_table(tables[0])
+    if tables:
+        warn(f"Labels come from the folders, not from {tables[0]}. To use that table, give it to --from.")
+    return Found(root, listing, {})
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    """The tables of images at the top of a folder, or just inside its wrappers."""
+    for _ in range(_WRAPPERS):
         folders, files = entries(folder)
         tables = [folder / name for name in files if name.lower().endswith((".csv", ".tsv", ".jsonl"))]
-        tables = [table for table in tables if _lists_images(table)]
-        if len(tables) > 1:
-            raise UserError(f"The archive has several tables of images. Give one to --from, such as {tables[0]}.")
-        if tables:
-            say(f"Using the archive's table {tables[0].name}")
-            return tables[0]
-        if len(folders) != 1:
-            return None
+        if tables or len(folders) != 1:
+            break
         folder /= folders[0]
+    return list(filter(_lists_images, tables))
 
 
 def _lists_images(path: Path) -> bool:
@@ -84,7 +99,7 @@ def _lists_images(path: Path) -> bool:
 def _not_images(options: Options, source: Path) -> list[Path]:
     """Folders that may lie among the domains without being one, as with `--from .`."""
     made = [marker.parent for marker in data_dir().glob(f"*/{OURS}")]
-    if len(made) == len(entries(data_dir())[0]):
+    if data_dir().is_dir() and len(made) == len(entries(data_dir())[0]):
         made.append(data_dir())
     texts = [path for path in (options.captions, options.class_texts) if path and not _has_images(path)]
     return [path for path in (*made, runs_dir(), cache_dir(), *texts) if path.resolve() != source.resolve()]
@@ -96,8 +111,9 @@ def _has_images(path: Path) -> bool:
 
 def clean_up(dataset: Dataset) -> None:
     """Remove the copies of earlier archives, once the new manifest is saved."""
-    for old in dataset.folder.glob(f"{_UNPACKED}{'[0-9a-f]' * 12}"):
-        if not dataset.root.resolve().is_relative_to(old.resolve()) and not old.resolve().is_relative_to(
-            dataset.root.resolve()
-        ):
+    root, name = dataset.root.resolve(), _UNPACKED + "[0-9a-f]" * 12
+    for old in (*dataset.folder.glob(name), *dataset.folder.glob(f".{name}.*")):
+        if not old.is_dir():
+            old.unlink()
+        elif not root.is_relative_to(old.resolve()) and not old.resolve().is_relative_to(root):
             shutil.rmtree(old, ignore_errors=True)

@@ -16,7 +16,8 @@ SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json")
 
 # Where a table has two names for one column, the earlier wins.
 _COLUMNS = {
-    "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile", "imagename", "image", "img", "imageid"),
+    "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file",
+             "imagefile", "imagename", "image", "img", "imageid"),
     "label": ("label", "class", "classname", "labelname", "category", "labels"),
     "domain": ("domain", "domainname", "env", "environment"),
     "caption": ("caption", "captions", "text", "texts", "sentence", "sentences", "description", "definition"),
@@ -51,7 +52,8 @@ def _meanings(header: list[str], path: Path) -> dict[str, list[int]]:
     for column, aliases in _COLUMNS.items():
         plain = [name.rstrip("0123456789") for name in names] if column == "caption" else names
         if alias := next((alias for alias in aliases if alias in plain), None):
-            found[column] = [position for position, name in enumerate(plain) if name == alias]
+            positions = [position for position, name in enumerate(plain) if name == alias]
+            found[column] = sorted(positions, key=lambda position: (len(names[position]), names[position]))
             if column != "caption" and len(found[column]) > 1 and len(found) > 1:
                 raise UserError(f"{path} has two columns called {alias!r}. Remove or rename one.")
     if len(found) > 1 and len(found.get("path", ())) > 1:
@@ -162,17 +164,15 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _records(text: str, path: Path, delimiter: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
-    def reader(quoting: Any, strict: bool) -> Any:
+    def reader(quoting: Any) -> Any:
         lines = islice(io.StringIO(text, newline=""), skipped, None)
-        return csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=strict, skipinitialspace=True)
+        return csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True)
 
-    # Many programs write tabs with no quoting at all, so that a caption may start with a quotation mark.
-    quoting = (
-        csv.QUOTE_NONE if delimiter == "\t" and not _parses(reader(csv.QUOTE_MINIMAL, True)) else csv.QUOTE_MINIMAL
-    )
     # Spaces after a closing quotation mark are harmless; one that is never closed would swallow the rows below.
     text = re.sub(rf'(?<=") +(?={re.escape(delimiter)}|\r|\n|\Z)', "", text)
-    records, number = reader(quoting, True), skipped + 1
+    # Many programs write tabs with no quoting at all, so that a caption may start with a quotation mark.
+    unquoted = delimiter == "\t" and not _parses(reader(csv.QUOTE_MINIMAL))
+    records, number = reader(csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL), skipped + 1
     try:
         for cells in records:
             yield number, cells

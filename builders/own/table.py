@@ -3,7 +3,6 @@
 import os
 import posixpath
 import sys
-import unicodedata
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import NamedTuple
 from builders.base.errors import UserError
 from builders.base.progress import progress, say
 from builders.captions import clean_captions
-from builders.labels import ONLY_DOMAIN, check_class_limit, split_named, tidy, unify
+from builders.labels import ONLY_DOMAIN, check_class_limit, composed, split_named, tidy, unify
 from builders.manifest import Samples
 from builders.messages import some
 from builders.own.rows import Row, Table, delimited_table, is_json, json_table, json_values
@@ -22,10 +21,11 @@ from builders.text import read_text
 _PROBES = 100
 
 
-class TableListing(NamedTuple):
+class Found(NamedTuple):
     root: Path
     listing: Listing
     captions: dict[int, list[str]]
+    table: Path | None = None
 
 
 @dataclass(slots=True)
@@ -38,7 +38,7 @@ class _Image:
     captions: list[str]
 
 
-def read_table(path: Path) -> TableListing:
+def read_table(path: Path) -> Found:
     """The images of a table, in the order that the same images in folders would have."""
     table = open_table(path)
     if table.ignored:
@@ -116,7 +116,7 @@ def _check_groups(images: dict[str, _Image], where: str) -> None:
             )
 
 
-def _number(images: dict[str, _Image], columns: set[str], path: Path) -> TableListing:
+def _number(images: dict[str, _Image], columns: set[str], path: Path) -> Found:
     domain_of = unify(((image.domain, image.domain) for image in images.values()), "domain")
     class_of = unify(((domain_of[image.domain], image.label) for image in images.values()), "class")
     domains, classes = sorted(set(domain_of.values())), sorted(set(class_of.values()))
@@ -125,7 +125,7 @@ def _number(images: dict[str, _Image], columns: set[str], path: Path) -> TableLi
 
     def order(file: str) -> tuple[str, ...]:
         image, (folder, _, name) = images[file], file.rpartition("/")
-        return domain_of[image.domain], class_of[image.label], image.split, sys.intern(folder), tidy(name)
+        return domain_of[image.domain], class_of[image.label], image.split, sys.intern(composed(folder)), composed(name)
 
     files = sorted(images, key=order)
     ordered = [images[file] for file in files]
@@ -142,12 +142,13 @@ def _number(images: dict[str, _Image], columns: set[str], path: Path) -> TableLi
         else None,
     )
     captions = {index: image.captions for index, image in enumerate(ordered) if image.captions}
-    return TableListing(Path(root), Listing(classes, domains, samples), captions)
+    return Found(Path(root), Listing(classes, domains, samples), captions, path)
 
 
 def _common_folder(files: list[str], table: Path) -> str:
     """With its last slash. The table's own folder, if that holds every image."""
-    prefix, beside = os.path.commonprefix(files), table.parent.resolve().as_posix().rstrip("/") + "/"
+    prefix = os.path.commonprefix(files)  # noqa: RUF071 (cut back to a slash below)
+    beside = table.parent.resolve().as_posix().rstrip("/") + "/"
     if "/" not in prefix:
         raise UserError(f"The images of {table} lie on several drives. Put them on one.")
     return beside if prefix.startswith(beside) else prefix[: prefix.rindex("/") + 1]
@@ -195,4 +196,4 @@ class _Files:
 
 
 def _caseless(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return composed(name).casefold()

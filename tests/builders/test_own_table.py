@@ -1,0 +1,123 @@
+import json
+import shutil
+import unicodedata
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from builders.base.errors import UserError
+from builders.own.table import read_table
+from tests.support.own_data import PATHS, SAVED_FORMS, load, make_images, prepare, prepared, refusal, write
+
+ROWS = [["path", "label", "domain"], *([f"images/{path}", *path.split("/")[1::-1]] for path in PATHS)]
+RECORDS = [dict(zip(ROWS[0], row, strict=True)) for row in ROWS[1:]]
+plain = SAVED_FORMS["plain"]
+
+FORMS = {
+    **{name: ("table.csv", lambda save=save: save(ROWS)) for name, save in SAVED_FORMS.items()},
+    "json lines": ("table.jsonl", lambda: "\r\n\r\n".join(map(json.dumps, RECORDS)).encode("utf-8-sig")),
+    "json": ("table.json", lambda: json.dumps(RECORDS, indent=1)),
+    "other names": ("table.txt", lambda: plain([["File Name", "Class", "env"], *ROWS[1:]])),
+    "absolute paths": ("else/where.csv", lambda: plain(ROWS).replace("images/", f"{Path.cwd()}/images/")),
+    "paths that climb": ("else/where.csv", lambda: plain(ROWS).replace("images/", "../images/")),
+    "paths from the current folder": ("else/where.csv", lambda: plain(ROWS)),
+    "path case": ("table.csv", lambda: plain(ROWS).replace("images/", "./Images/").replace(".png", ".PNG")),
+    "label case": ("table.csv", lambda: plain(ROWS).replace(",cat,art", ",Cat,art")),
+    "accents stored apart": ("table.csv", lambda: unicodedata.normalize("NFD", plain(ROWS))),
+}
+
+
+@pytest.fixture(autouse=True)
+def images(empty_folder):
+    return make_images()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_table_gives_the_same_dataset_as_the_folders_however_it_was_saved(form):
+    name, content = FORMS[form]
+    dataset = prepared(write(name, content()))
+    assert dataset.fingerprint == prepared("images", name="folders").fingerprint
+    assert [dataset.image_path(index) for index in range(12)] == [Path("images", path).resolve() for path in PATHS]
+
+
+def table(header, *rows):
+    return write("table.csv", "\n".join([header, *(f"images/{PATHS[i]},{row}" for i, row in enumerate(rows))]))
+
+
+def test_an_archive_of_loose_images_is_read_by_its_table():
+    make_images("loose/v1", ["img/a.png", "img/b.png"])
+    write("loose/v1/labels.csv", "path,label\nimg/a.png,y\nimg/b.png,x\n")
+    dataset = prepared(shutil.make_archive("loose", "zip", "loose"))
+    assert (dataset.domains, dataset.samples.path) == (["all"], ["img/b.png", "img/a.png"])
+
+
+def test_splits_in_their_usual_spellings():
+    dataset = prepared(table("path,label,split", "a,Training", "b,VAL", "c,dev", "d,test set"))
+    assert (dataset.protocol, dataset.samples.split) == ("given", ["train", "validation", "validation", "test"])
+
+
+def test_groups_are_numbered_and_a_blank_one_stands_alone():
+    dataset = prepared(table("path,label,group", "a,P7", "a,", "b,p7", "b,", "c,P8"))
+    assert (dataset.protocol, dataset.samples.group) == ("random", [0, 1, 0, 2, 3])
+
+
+def test_an_image_may_have_a_row_for_each_caption():
+    path = table("path,label,caption", 'a,"One,\nand more."', "b,bare, with a comma", "c,")
+    write(path, path.read_bytes() + f"\nimages/{PATHS[0]},a,Two.".encode())
+    dataset = prepared(path)
+    assert [dataset.captions_of(i) for i in range(3)] == [["One, and more.", "Two."], ["bare, with a comma"], []]
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        (["path,label,split,group", "a,train,p1", "b,test,p1"], "lines 2 and 3, put the group 'p1' in both train and"),
+        (["path,label,split", "a,train", "b,holdout"], "line 3: the split 'holdout'"),
+        (["path,label,split", "a,test", "b,val"], "in the train split"),
+        (["path,label,domain", "a,x", "b"], "line 3, has no domain"),
+        (["path,label", "a", ""], "line 3, has no label"),
+        (["path,label", "a", "b,c"], "line 3, has 3 cells"),
+        (["path,label", '"a', "b"], "line 2: unexpected end"),
+        (["path,label,label", "a,b"], "two columns called 'label'"),
+        (["path,species", "a"], "no columns called path and label"),
+        (["path,label"], "no rows"),
+        (["path,label", f"a\nimages/{PATHS[0]},b"], "the labels 'a' and 'b'"),
+        (["path,label,caption", "a," + "x" * 10_001], "limit of 10,000"),
+    ],
+)
+def test_a_faulty_table_is_refused_with_its_line_and_cause(lines, cause):
+    assert cause in refusal(table(*lines))
+
+
+def test_missing_files_are_listed_together_and_can_be_skipped():
+    path = write("table.csv", plain([*ROWS, ["gone.png", "cat", "art"], ["images/lost.png", "cat", "art"]]))
+    message = refusal(path, "--no-verify")
+    assert "gone.png" in message
+    assert "lost.png" in message
+    prepare(path, "--skip-bad")
+    assert len(load().samples) == 12
+
+
+WORDS = st.sampled_from(["path", "label", "domain", "split", "group", "caption", "train", "a.png", "b", "..", ""])
+VALUES = st.recursive(
+    WORDS | st.none() | st.integers() | st.floats() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=4),
+)
+RECORD = st.fixed_dictionaries({"path": WORDS | VALUES, "label": WORDS}, optional={"caption": VALUES, "group": VALUES})
+CELLS = st.lists(WORDS | st.sampled_from(',,,\n\n\r";\t/\\\0') | st.text(max_size=3)).map("".join)
+
+
+@given(
+    st.binary()
+    | st.tuples(st.sampled_from(["path,label\n", "path\tlabel\tcaption\n", ""]), CELLS).map("".join)
+    | (VALUES | st.lists(RECORD)).map(json.dumps)
+)
+def test_any_table_gives_a_result_or_our_error(content):
+    try:
+        listing = read_table(write("any.txt", content)).listing
+    except UserError as error:
+        assert "any.txt" in str(error)
+    else:
+        assert set(listing.samples.label) == set(range(len(listing.classes)))

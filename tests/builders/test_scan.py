@@ -1,0 +1,142 @@
+import json
+import shutil
+import unicodedata
+from pathlib import Path
+
+import pytest
+
+from builders.scan import scan
+from tests.support import needs
+from tests.support.own_data import CLASSES, PATHS, load, make_images, prepare, prepared, refusal, write
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_golden_file_order(exact):
+    golden = json.loads(needs.shared("golden/file_order.json").read_bytes())
+    for name in golden["files"]:
+        write(Path("images", name), "")
+    listing = scan(Path("images"), exact=exact)
+    assert listing.domains == [env["name"] for env in golden["envs"]]
+    assert listing.classes == golden["envs"][0]["classes"]
+    assert list(zip(listing.samples.domain, listing.samples.path, listing.samples.label, strict=True)) == [
+        (index, f"{env['name']}/{path}", label)
+        for index, env in enumerate(golden["envs"])
+        for path, label in env["samples"]
+    ]
+
+
+def wrapped(root):
+    make_images(root / "export" / "v2")
+    write(root / "export" / "README.md", "hello")
+    write(root / "export" / "docs" / "licence.txt", "hello")
+    return root
+
+
+def littered(root):
+    for name in (".DS_Store", "__MACOSX/art/cat/._1.png", "art/cat/._1.png", "art/cat/Thumbs.db"):
+        write(root / name, "litter")
+    make_images(root, ["art/.ipynb_checkpoints/1.png", "art/cat/.ipynb_checkpoints/1.png", ".cache/cat/1.png"])
+    return make_images(root)
+
+
+def linked(root):
+    store = make_images("store").absolute()
+    (root / "photo").mkdir(parents=True)
+    (root / "art").symlink_to(store / "art")
+    for label in CLASSES:
+        (root / "photo" / label).mkdir()
+        for image in (store / "photo" / label).iterdir():
+            (root / "photo" / label / image.name).symlink_to(image)
+    (root / "photo" / "cat" / "loop").symlink_to(root.absolute())
+    return root
+
+
+FORMS = {
+    "wrappers": wrapped,
+    "litter": littered,
+    "links": linked,
+    "zip": lambda root: shutil.make_archive("a", "zip", wrapped(root)),
+    "tar": lambda root: shutil.make_archive("a", "gztar", littered(root)),
+    "upper-case extensions": lambda root: make_images(root, rename=lambda path: path.replace(".png", ".PNG")),
+    "spaces and accents": lambda root: make_images(root, rename=lambda path: path.replace(".png", " à [b].png")),
+    "class case": lambda root: make_images(root, rename=lambda path: path.replace("art/sea l", "art/Sea_L")),
+    "accents stored apart": lambda root: make_images(root, rename=lambda path: unicodedata.normalize("NFD", path)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_folder_gives_the_same_dataset_however_it_was_saved(form):
+    plain = prepared(make_images(), name="plain")
+    other = prepared(FORMS[form](Path("other")))
+    assert (other.classes, other.domains, other.fingerprint) == (list(CLASSES), ["art", "photo"], plain.fingerprint)
+    assert other.image_path(11).read_bytes() == Path("images", PATHS[11]).read_bytes()
+
+
+def test_a_missing_class_shifts_no_label_and_is_reported():
+    outcome = prepare(make_images(paths=PATHS[2:]))
+    assert load().samples.label[:4] == [1, 1, 2, 2]
+    assert "art is missing 1 class: cat" in outcome.err
+
+
+def test_class_folders_alone_are_one_domain():
+    make_images(paths=["cat/1.png", "cat/2.png", "cat/more/3.png", "dog/1.png"])
+    dataset = prepared("images")
+    assert (dataset.domains, dataset.classes, dataset.samples.label) == (["all"], ["cat", "dog"], [0, 0, 0, 1])
+
+
+def test_classes_that_differ_only_in_case_within_a_domain_stay_apart():
+    make_images(paths=["x/a/1.png", "x/A/1.png", "y/a/1.png", "y/A/1.png"])
+    if len(list(Path("images/x").iterdir())) == 1:
+        pytest.skip("this file system ignores case")
+    assert "A / a" in prepare("images").err
+    assert load().classes == ["A", "a"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "domains"),
+    [("{s}/{c}/{d}.png", ["all"]), ("{s}/{d}/{c}/1.png", ["x", "y"]), ("{d}/{s}/{c}/1.png", ["x", "y"])],
+)
+def test_split_folders_are_splits_not_domains(layout, domains):
+    splits = {"Train": "train", "val": "validation", "test": "test"}
+    expected = {layout.format(s=s, c=c, d=d): splits[s] for s in splits for c in "ab" for d in "xy"}
+    dataset = prepared(make_images(paths=expected))
+    assert (dataset.protocol, dataset.domains, dataset.classes) == ("given", domains, ["a", "b"])
+    assert dict(zip(dataset.samples.path, dataset.samples.split, strict=True)) == expected
+
+
+@pytest.mark.parametrize(
+    ("paths", "cause"),
+    [
+        (["1.png", "2.png"], "not in class folders"),
+        (["cat/1.png"], "only one class (cat)"),
+        (["art/cat/1.png", "photo/cat/1.png"], "only one class (cat)"),
+        (["cat/1.png", "art/cat/1.png", "art/dog/1.png"], "Cannot tell classes from domains"),
+        (["cat/young/1.png", "dog/old/1.png"], "have a class folder in common"),
+        (["train/a/1.png", "test/a/1.png", "extra/a/1.png"], "look like splits"),
+        (["train/1.png", "test/1.png"], "splits with no class folders"),
+        (["art/cat/1.heic"], "holds no images"),
+    ],
+)
+def test_an_unusable_layout_is_refused_with_its_cause(paths, cause):
+    assert cause in refusal(make_images(paths=paths))
+    assert not Path("data/mine").exists()
+
+
+@pytest.mark.parametrize("paths", [PATHS, PATHS[:6]])
+@pytest.mark.parametrize("empty", ["sketch", "sketch/cat"])
+def test_an_empty_domain_is_refused(paths, empty):
+    (make_images(paths=paths) / empty).mkdir(parents=True)
+    assert "sketch holds no images" in refusal("images")
+
+
+def test_files_that_are_left_out_are_named():
+    outcome = prepare(make_images(paths=[*PATHS, "cover.png", "art/cat/3.heic"]), "--json")
+    assert outcome.json["domains"] == {"art": 6, "photo": 6}
+    assert "cover.png" in outcome.err
+    assert "art/cat/3.heic" in outcome.err
+
+
+def test_the_current_folder_can_be_the_dataset():
+    first = prepared(make_images("."))
+    make_images("runs", ["one/explain/tsne.png"])
+    assert prepared(".").fingerprint == first.fingerprint

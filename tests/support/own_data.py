@@ -1,0 +1,89 @@
+"""Small datasets of a user's own."""
+
+import io
+import zlib
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from builders import manifest
+from tests.support.cli import dgcli
+
+DOMAINS = ("art", "photo")
+CLASSES = ("cat", "sea lion", "émeu")
+PATHS = [f"{domain}/{label}/{number}.png" for domain in DOMAINS for label in CLASSES for number in (1, 2)]
+
+
+def noise(seed, size=(8, 8)):
+    pixels = np.random.default_rng(zlib.crc32(seed.encode())).integers(0, 256, (*size[::-1], 3), dtype=np.uint8)
+    return Image.fromarray(pixels)
+
+
+def encoded(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def write(path, content):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def make_images(root="images", paths=PATHS, rename=str):
+    """An image's pixels follow from its path before `rename`."""
+    for path in paths:
+        write(Path(root, rename(path)), encoded(noise(path)))
+    return Path(root)
+
+
+def prepare(source, *flags, name="mine", status=0):
+    return dgcli("prepare", "folder", "--from", source, "--name", name, *flags, status=status)
+
+
+def load(name="mine"):
+    return manifest.load(Path("data", name))
+
+
+def prepared(source, *flags, name="mine"):
+    prepare(source, *flags, name=name)
+    return load(name)
+
+
+def refusal(source, *flags, name="mine"):
+    return prepare(source, *flags, name=name, status=2).err
+
+
+def _delimited(rows, separator=",", end="\n"):
+    def quoted(cell):
+        return '"' + cell.replace('"', '""') + '"' if separator in cell or '"' in cell else cell
+
+    return "".join(separator.join(map(quoted, row)) + end for row in rows)
+
+
+SAVED_FORMS = {
+    "plain": _delimited,
+    "semicolons": lambda rows: _delimited(rows, ";"),
+    "tabs": lambda rows: _delimited(rows, "\t"),
+    "bars": lambda rows: _delimited(rows, "|"),
+    "separator line": lambda rows: "sep=;\n" + _delimited(rows, ";"),
+    "bom": lambda rows: _delimited(rows).encode("utf-8-sig"),
+    "utf-16": lambda rows: _delimited(rows, "\t", "\r\n").encode("utf-16"),
+    "windows-1252": lambda rows: _delimited(rows).encode("cp1252"),
+    "crlf": lambda rows: _delimited(rows, end="\r\n"),
+    "cr": lambda rows: _delimited(rows, end="\r"),
+    "header case": lambda rows: _delimited([[f" {name.upper()} " for name in rows[0]], *rows[1:]]),
+    "empty rows": lambda rows: "\n" + _delimited(rows, end="\n\n,,\n"),
+    "title": lambda rows: 'My "images", 2024\nexported;today\n\n' + _delimited(rows),
+    "backslashes": lambda rows: _delimited(rows).replace("/", "\\"),
+    "other order": lambda rows: _delimited([row[::-1] for row in (rows[0], *rows[:0:-1])]),
+    "extra column": lambda rows: _delimited([["notes", *row] for row in rows]),
+    "all quoted": lambda rows: "".join(
+        ", ".join('"' + c.replace('"', '""') + '" ' for c in row) + "\n" for row in rows
+    ),
+    "repeated header": lambda rows: _delimited([*rows[:2], rows[0], *rows[2:]]),
+}
+"""Ways to save a table, each from its rows to its text or bytes."""
