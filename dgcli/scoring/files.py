@@ -1,6 +1,5 @@
 """Scoring sentences that are kept in files: COCO-style JSON, `{id: [sentences]}` JSON, or lines of text."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,12 +10,13 @@ from builders.base.errors import UserError
 from builders.base.names import fold
 from builders.base.progress import say, warn
 from builders.captions import clean_caption
+from builders.own.rows import is_json, json_values
 from builders.text import read_text
 from dgcli.scoring.metrics import score_sentences
 
 _ID_KEYS = ("imageid", "id")
 _SENTENCE_KEYS = ("caption", "captions", "sentence", "sentences", "text")
-_OPENS_LIKE_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{"\]])')
+_OPENS_LIKE_A_LIST = re.compile(r'\s*\[\s*[\["]')
 _FORMS = 'Give [{"image_id": ..., "caption": ...}], COCO annotations, {id: [sentences]}, or one sentence per line.'
 
 
@@ -62,11 +62,12 @@ def read_sentences(path: Path) -> Sentences:
     text = read_text(path)
     if not text.strip():
         raise UserError(f"{path} holds no sentences. {_FORMS}")
-    content = _parse(text, path) if path.suffix.lower() in (".json", ".jsonl") or _OPENS_LIKE_JSON.match(text) else None
-    if content is None:
-        # Only the file's own line ending ends a line; any other break stays inside its sentence.
-        lines = text.removesuffix("\n").split("\n") if "\n" in text.rstrip() else text.rstrip("\r\n").split("\r")
-        content = [line.split("\t") for line in lines]
+    content: Any
+    if is_json(text, path) or _OPENS_LIKE_A_LIST.match(text):
+        content = json_values(text, path)
+        content = content[0] if len(content) == 1 and isinstance(content[0], dict) else content
+    else:
+        content = [line.split("\t") for line in _lines(text)]
     by_position = isinstance(content, list) and not any(isinstance(entry, dict) for entry in content)
     by_image: dict[str, list[str]] = {}
     for image, value in enumerate(content, 1) if by_position else _named(content, path):
@@ -75,32 +76,15 @@ def read_sentences(path: Path) -> Sentences:
     return Sentences(path, by_image, by_position)
 
 
-def _parse(text: str, path: Path) -> dict[str, Any] | list[Any]:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        content: dict[str, Any] = {}
-        for key, value in pairs:
-            if content.setdefault(key, value) != value:
-                raise UserError(f"{path} has the key {key!r} twice in one object. Keep one, or use a list.")
-        return content
-
-    parse = json.JSONDecoder(object_pairs_hook=without_repeats, strict=False).decode
-    try:
-        try:
-            content = parse(text)
-        except json.JSONDecodeError as error:
-            if not error.msg.startswith("Extra data"):
-                raise
-            content = [parse(line) for line in text.split("\n") if line.strip()]
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}. {_FORMS}") from None
-    if not isinstance(content, dict | list):
-        raise UserError(f"{path} holds no sentences. {_FORMS}")
-    return content
+def _lines(text: str) -> list[str]:
+    """Only the file's own line ending ends a line; any other break stays inside its sentence."""
+    ending = "\r" if "\r" in text.rstrip() and "\n" not in text.rstrip() else "\n"
+    return text.removesuffix(ending).split(ending)
 
 
 def _named(content: dict[str, Any] | list[Any], path: Path) -> Iterator[tuple[Any, Any]]:
     if isinstance(content, dict):
-        if None not in (_field(content, _ID_KEYS), _field(content, _SENTENCE_KEYS)):
+        if _field(content, _SENTENCE_KEYS) is not None:
             content = [content]
         elif (annotations := _field(content, ("annotations",))) is not None:
             content = annotations if isinstance(annotations, list) else [annotations]
@@ -122,14 +106,14 @@ def _field(record: Any, keys: Sequence[str]) -> Any:
 def _id(image: Any, path: Path) -> str:
     if isinstance(image, dict | list):
         raise UserError(f"{path} has an image id that is neither text nor a number. {_FORMS}")
-    return str(int(image) if isinstance(image, float) and image.is_integer() else image).strip()
+    return re.sub(r"^(\d+)\.0$", r"\1", str(image).strip())  # as a data frame writes whole numbers
 
 
 def _sentence(entry: Any, path: Path, image: Any) -> str:
     text = _field(entry, _SENTENCE_KEYS) if isinstance(entry, dict) else entry
     if not isinstance(text, str):
         raise UserError(f"{path} has {str(entry)[:60]} where the sentence of {image!r} should be. {_FORMS}")
-    return clean_caption(text, f"{path}, image {image}")
+    return clean_caption(text, f"The sentence of {image!r} in {path}")
 
 
 def _only(sentences: list[str], file: Sentences, image: str) -> str:

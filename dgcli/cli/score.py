@@ -1,0 +1,33 @@
+"""`dgcli score`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dgcli.cli.options import Json
+from dgcli.cli.output import print_json, print_table, suggest
+
+
+def command(
+    candidates: Annotated[Path, typer.Argument(help="One sentence for each image.")],
+    references: Annotated[list[Path], typer.Argument(help="One or more files of reference sentences.")],
+    meteor: Annotated[bool, typer.Option("--meteor/--no-meteor", help="METEOR takes most of the time.")] = True,
+    as_json: Json = False,
+) -> None:
+    """Score sentences with BLEU, METEOR, ROUGE-L and CIDEr-D.
+
+    \b
+    dgcli score results.json captions_val2014.json
+    dgcli score generated.txt first.txt second.txt --json
+
+    Files are COCO-style JSON, {id: [sentences]} JSON, or text with one image per line.
+    """
+    from dgcli.scoring.files import score_files
+
+    scores = score_files(candidates, references, meteor=meteor)
+    if as_json:
+        print_json(scores)
+    else:
+        print_table(list(scores), [["-" if value is None else f"{value:.1f}" for value in scores.values()]])
+    suggest("dgcli explain, which scores a run's own sentences beside a constant one")
