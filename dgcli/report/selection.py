@@ -64,42 +64,51 @@ def winners(runs: list[Run], selection: str) -> list[Run]:
 
 def select(entries: list[Entry], rule: str) -> Selected:
     selected = Selected()
-    placed = list(_with_replicates(entries, selected.problems))
+    problems: list[Problem] = []
     usable = []
-    for entry, replicate in placed:
+    for entry, held_out, replicate in _with_replicates(entries, problems):
         if entry.status != "done" or (entry.pair and rule != "leave-one-out"):
             continue
         if lack := _lack(entry, rule):
-            selected.problems.append(Problem("unrecorded", str(entry.path), lack))
+            problems.append(Problem("unrecorded", str(entry.path), lack))
         else:
-            usable.append((entry, replicate))
-    pairs = {(frozenset(e.targets), e.draw, replicate): e for e, replicate in usable if e.pair}
-    for entry, replicate in usable:
-        for target in () if entry.pair else entry.targets:
-            if rule == "leave-one-out":
-                others = [name for name in entry.setup.data.domains if name != target]
-                partners = {name: pairs.get((frozenset((target, name)), entry.draw, replicate)) for name in others}
-                offer = _leave_one_out(entry, target, partners)
-            else:
-                offer = _oracle(entry, target) if rule == "oracle" else _training_domain(entry, target)
-            if isinstance(offer, Problem):
-                selected.problems.append(offer)
-            else:
-                selected.candidates[target, replicate].append(offer)
+            usable.append((entry, held_out, replicate))
+    pairs = {(held_out, entry.draw, replicate): entry for entry, held_out, replicate in usable if entry.pair}
+    for entry, held_out, replicate in usable:
+        if entry.pair:
+            continue
+        (target,) = held_out
+        if rule == "leave-one-out":
+            others = [name for name in entry.setup.data.domains if name != target]
+            partners = {name: pairs.get((held_out | {name}, entry.draw, replicate)) for name in others}
+            offer = _leave_one_out(entry, target, partners)
+        else:
+            offer = _oracle(entry, target) if rule == "oracle" else _training_domain(entry, target)
+        if isinstance(offer, Problem):
+            problems.append(offer)
+        else:
+            selected.candidates[target, replicate].append(offer)
+    selected.problems = list(dict.fromkeys(problems))
     return selected
 
 
-def _with_replicates(entries: list[Entry], problems: list[Problem]) -> Iterator[tuple[Entry, Replicate]]:
-    """Choosing the best of several seeds would flatter a method, so each further seed is a sample of its own."""
-    jobs: dict[tuple, dict[int, Entry]] = defaultdict(dict)
+def _with_replicates(
+    entries: list[Entry], problems: list[Problem]
+) -> Iterator[tuple[Entry, frozenset[str], Replicate]]:
+    """Each run with each target or pair that it serves.
+
+    Choosing the best of several seeds would flatter a method, so each further seed is a sample of its own.
+    """
+    jobs: dict[tuple[frozenset[str], int, int], dict[int, Entry]] = defaultdict(dict)
     for entry in sorted(entries, key=lambda entry: entry.status != "done"):
-        first = jobs[frozenset(entry.targets), entry.trial, entry.draw].setdefault(entry.seed, entry)
-        if first is not entry and entry.status == "done":
-            message = f"It has the settings and seed of {first.path}, which is counted in its place."
-            problems.append(Problem("duplicate", str(entry.path), message))
-    for seeds in jobs.values():
+        for held_out in [entry.targets] if entry.pair else [(target,) for target in entry.targets]:
+            first = jobs[frozenset(held_out), entry.trial, entry.draw].setdefault(entry.seed, entry)
+            if first is not entry and entry.status == "done":
+                message = f"It has the settings and seed of {first.path}, which is counted in its place."
+                problems.append(Problem("duplicate", str(entry.path), message))
+    for (domains, trial, _), seeds in jobs.items():
         for place, seed in enumerate(sorted(seeds)):
-            yield seeds[seed], (seeds[seed].trial, place)
+            yield seeds[seed], domains, (trial, place)
 
 
 def _lack(entry: Entry, rule: str) -> str:

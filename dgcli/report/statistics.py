@@ -74,5 +74,5 @@ def score_against(ours: Cell, baseline: Cell) -> int | None:
     """The RIDG paper's Score on one dataset: +1 or -1 where the error bars do not touch. None without error bars."""
     if ours.mean is None or ours.se is None or baseline.mean is None or baseline.se is None:
         return None
-    gap, margin = ours.mean - baseline.mean, ours.se + baseline.se
+    gap, margin = ours.mean - baseline.mean, ours.se + baseline.se + 1e-9  # rounding must not part bars that touch
     return (gap > margin) - (gap < -margin)

@@ -1,0 +1,88 @@
+"""`dgcli report`."""
+
+import shlex
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from builders.base.errors import UserError
+from builders.base.files import write_text
+from builders.base.progress import say, warn
+from dgcli.cli.options import Json
+from dgcli.cli.output import results, suggest
+
+_PAGE = Path("report.html")
+
+
+def command(
+    folders: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[DIR]...", help="Folders of dgcli or DomainBed runs. By default, all of runs/."),
+    ] = None,
+    selection: Annotated[str, typer.Option(help="training-domain, leave-one-out or oracle.")] = "training-domain",
+    format_name: Annotated[
+        str | None,
+        typer.Option("--format", help="terminal, markdown, latex, csv, json or html. By default, what --out ends in."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="Write the report to this file.")] = None,
+    details: Annotated[
+        bool, typer.Option("--details", help="Also print each cell's winning run, and every run with a problem.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Select models and make tables and pages.
+
+    \b
+    dgcli report
+    dgcli report --out report.html
+    dgcli report runs/my-sweep --selection oracle --format latex
+    dgcli report ~/DomainBed/sweep_output --details
+    """
+    from dgcli.report.formats import check_destination, format_for, render
+    from dgcli.report.layout import headline
+    from dgcli.report.sheet import plain
+    from dgcli.report.tables import build_report
+    from dgcli.report.terminal import print_report
+
+    name = format_for(format_name, out) if format_name or out or not as_json else "json"
+    if out is None and name == "html" and results.is_terminal:
+        out = _PAGE
+    if out is not None:
+        check_destination(out)
+    elif as_json and name != "json":
+        raise UserError(f"--json and --format {name} would both print. Add --out FILE, or drop one of them.")
+    report = build_report(folders or (), selection)
+    say(plain(headline(report)))
+    if out is not None:
+        write_text(out, render(report, name, details=details))
+        say(f"Wrote {out}")
+    if as_json or (out is None and name != "terminal"):
+        _print_document(render(report, "json" if as_json else name))
+    elif out is None:
+        print_report(report, results, details=details)
+    _warn_of([(problem.kind, plain(problem.message)) for problem in report.problems])
+    again = ["dgcli", "report", *map(str, folders or ())]
+    again += ["--selection", report.selection] * (report.selection != "training-domain")
+    suggest(shlex.join([*again, "--details"] if name == "html" else [*again, "--out", str(_PAGE)]))
+
+
+def _print_document(text: str) -> None:
+    """A document is UTF-8 whatever the locale, as it would be in a file."""
+    if hasattr(sys.stdout, "buffer") and not results.is_terminal:
+        sys.stdout.buffer.write(text.encode("utf-8", "backslashreplace"))
+    else:
+        sys.stdout.write(text)
+    sys.stdout.flush()
+
+
+def _warn_of(problems: list[tuple[str, str]]) -> None:
+    """On standard error too, because a CSV file has no place for it and a long report hides it."""
+    counts = Counter(kind for kind, _ in problems)
+    if "damaged" in counts:
+        first = next(message for kind, message in problems if kind == "damaged")
+        warn(f"This report LEAVES OUT what could not be read. {first}")
+    if counts:
+        warn(f"Runs that need attention: {', '.join(f'{count:,} {kind}' for kind, count in counts.items())}.")

@@ -1,0 +1,152 @@
+"""Choosing what the page draws. Every kind of picture has a cap, so that a page's size does not follow a sweep's."""
+
+import io
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from builders.base.errors import UserError
+from builders.base.progress import warn
+from dgcli.report import figures
+from dgcli.report.entries import Entry, Step
+from dgcli.report.explanations import winning_entries
+from dgcli.report.own_runs import read_steps
+from dgcli.report.rows import Row
+from dgcli.report.sheet import counted, plain
+from dgcli.report.statistics import mean
+from dgcli.runs.folder import Run
+
+_TARGETS = 8
+_SEARCHES = 2
+_SEARCH_RUNS = 240
+_HPARAMS = 8
+_CONFUSIONS = 4
+_CLASSES = 30
+_EXPLAINED = 2
+_SAMPLES = 8
+_TSNE_PIXELS = 1100
+
+
+class Picture(NamedTuple):
+    uri: str
+    caption: str
+
+
+@dataclass
+class Pictures:
+    bars: Picture | None = None
+    curves: Picture | None = None
+    searches: list[Picture] = field(default_factory=list)
+    confusions: list[Picture] = field(default_factory=list)
+    embeddings: list[Picture] = field(default_factory=list)
+    samples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+
+
+def pictures_of(rows: Sequence[Row]) -> Pictures:
+    """The pictures of one dataset."""
+    scored = [row for row in rows if row.picks]
+    ranked = sorted(scored, key=lambda row: -mean(score for by in row.scores.values() for score in by.values()))
+    kept = set(sorted(ranked, key=lambda row: row is not scored[0])[: len(figures.COLOURS)])
+    several_presets = len({row.setup.preset for row in scored}) > 1
+
+    def name(row: Row) -> str:
+        return plain(f"{row.label}, {row.setup.preset}" if several_presets else row.label)
+
+    shown, pictures = {name(row): row for row in scored if row in kept}, Pictures()
+    if not shown:
+        return pictures
+    domains = dict.fromkeys(target for row in kept for target in rows[0].setup.data.columns + row.targets)
+    targets = [target for target in domains if any(row.cell(target).n for row in kept)][:_TARGETS]
+    cut = f" The first row and the best others are drawn, {len(kept)} of {len(scored)}." * (len(scored) > len(kept))
+    with figures.page_style():
+        pictures.bars = Picture(figures.domain_bars(shown, targets), f"By target domain, with standard errors.{cut}")
+        pictures.curves = _curves(shown, targets)
+        pictures.searches = list(islice(_searches(ranked, name), _SEARCHES))
+        pictures.confusions = list(islice(_confusions(ranked, targets, name), _CONFUSIONS))
+    _add_explanations(pictures, ranked, name)
+    return pictures
+
+
+@contextmanager
+def _named_if_damaged() -> Iterator[None]:
+    """The tables do not rest on these files, so the page goes on without the one picture."""
+    try:
+        yield
+    except (UserError, OSError) as error:
+        warn(f"A picture was left out: {error}")
+
+
+def _winners(row: Row, target: str) -> list[Entry]:
+    return [pick.entry for (domain, _), pick in row.picks.items() if domain == target]
+
+
+def _curves(rows: dict[str, Row], targets: Sequence[str]) -> Picture | None:
+    curves: dict[str, dict[str, list[Step]]] = {}
+    for target in targets:
+        for name, row in rows.items():
+            for entry in _winners(row, target)[:1]:
+                with _named_if_damaged():
+                    if steps := entry.steps or (read_steps(entry.run) if entry.run else []):
+                        curves.setdefault(target, {})[name] = steps
+    if not curves:
+        return None
+    tracked = any(steps[0].test for by_name in curves.values() for steps in by_name.values())
+    caption = "Source validation of the first trial's winner, by target." + " Dashed: the target's accuracy." * tracked
+    return Picture(figures.training_curves(curves, list(rows)), caption)
+
+
+def _searches(rows: Sequence[Row], name: Callable[[Row], str]) -> Iterator[Picture]:
+    for row in rows:
+        entries = [entry for entry in row.entries if entry.status == "done" and not entry.pair][:_SEARCH_RUNS]
+        values = {key: [entry.hparams.get(key) for entry in entries] for key in entries[0].hparams}
+        numeric = {key: seen for key, seen in values.items() if all(type(value) in (int, float) for value in seen)}
+        if varied := [key for key, seen in numeric.items() if len(set(seen)) > 1][:_HPARAMS]:
+            caption = f"{name(row)}: source validation against each drawn hyper-parameter, {len(entries)} runs."
+            yield Picture(figures.hparam_scatter(entries, varied), caption)
+
+
+def _confusions(rows: Sequence[Row], targets: Sequence[str], name: Callable[[Row], str]) -> Iterator[Picture]:
+    for row in rows:
+        for target in targets:
+            if runs := [entry.run for entry in _winners(row, target) if entry.run]:
+                with _named_if_damaged():
+                    yield _confusion(runs, target, name(row))
+
+
+def _confusion(runs: list[Run], target: str, name: str) -> Picture:
+    counts: Counter[tuple[int, int]] = Counter()
+    mistakes: Counter[int] = Counter()
+    for result in filter(None, (run.result() for run in runs)):
+        for true, predicted, count in result["test"][target]["confusion"]:
+            counts[true, predicted] += count
+            mistakes[true] += count * (true != predicted)
+    classes = runs[0].record["dataset"]["classes"]
+    worst = sorted(sorted(range(len(classes)), key=lambda index: -mistakes[index])[:_CLASSES])
+    caption = f"{name} on {plain(target)}, % of each true class, over {counted(len(runs), 'run')}."
+    if len(worst) < len(classes):
+        caption += f" The {len(worst)} most mistaken of {len(classes):,} classes."
+    return Picture(figures.confusion_matrix(counts, {index: classes[index] for index in worst}), caption)
+
+
+def _add_explanations(pictures: Pictures, rows: Sequence[Row], name: Callable[[Row], str]) -> None:
+    firsts = (
+        next((entry for entry in winning_entries(row) if entry.run and entry.run.explanation_file.exists()), None)
+        for row in rows
+    )
+    explained = ((row, entry, entry.run) for row, entry in zip(rows, firsts, strict=True) if entry and entry.run)
+    for row, entry, run in islice(explained, _EXPLAINED):
+        title = f"{name(row)} on {plain(', '.join(entry.targets))}"
+        with _named_if_damaged():
+            samples = (run.explanation() or {}).get("samples") or []
+            if embedded := [sample for sample in samples if sample["image"].startswith("data:image/")]:
+                pictures.samples[title] = embedded[:_SAMPLES]
+        if (file := run.explanation_file.with_name("tsne.png")).exists():
+            with _named_if_damaged(), Image.open(file) as image:
+                image.thumbnail((_TSNE_PIXELS, _TSNE_PIXELS))
+                image.save(content := io.BytesIO(), "WEBP", quality=88)
+                pictures.embeddings.append(Picture(figures.data_uri(content.getvalue(), "image/webp"), f"{title}."))
