@@ -31,28 +31,24 @@ def is_archive(path: Path) -> bool:
     return path.is_file() and (path.name.lower().endswith(_SUFFIXES) or format_of(path) is not None)
 
 
-def unpack(
-    path: Path, destination: Path, keep: Keep | None = None, check: Callable[[Path], object] | None = None
-) -> Path:
+def unpack(path: Path, destination: Path, keep: Keep | None = None, *, strip: str = "") -> Path:
     """A folder with the contents of `path`: `path` itself if it is one, or else `destination`.
 
     `destination` holds this one archive, and appears only when whole. `keep` chooses files by their names, which have
-    forward slashes. `check` may refuse the new contents before they replace another archive's.
+    forward slashes. `strip` is taken off the start of the names first.
     """
     if path.is_dir():
         return path
     _check_readable(path)
-    identity = _identity(path)
+    identity = identity_of(path)
     with locked(destination.with_name(f".{destination.name}.lock"), str(destination), wait=True):
         known, sizes = _read_index(destination)
         if known != identity:
             _check_replaceable(destination, path)
             with staged(destination, identity) as staging:
-                _FORMAT.write(staging / INDEX, {"archive": identity, "sizes": _extract(path, staging, keep)})
-                if check:
-                    check(staging)
+                _FORMAT.write(staging / INDEX, {"archive": identity, "sizes": _extract(path, staging, keep, strip)})
         elif any(_size(destination / name) != size for name, size in sizes.items() if not keep or keep(name)):
-            _extract(path, destination, keep)
+            _extract(path, destination, keep, strip)
     return destination
 
 
@@ -84,23 +80,25 @@ def _check_readable(path: Path) -> None:
     with path.open("rb") as file:
         start = file.read(200).lstrip()
     if start.startswith(b"<"):
-        raise _unusable(path, "is a web page, not an archive: a server probably sent an error in place of the file")
+        raise unusable(path, "is a web page, not an archive: a server probably sent an error in place of the file")
     if start.startswith(b"version https://git-lfs"):
-        raise _unusable(path, "is a Git LFS pointer, not the archive that `git lfs pull` brings")
-    raise _unusable(path, "is not a zip or tar archive" if start else "is empty")
+        raise unusable(path, "is a Git LFS pointer, not the archive that `git lfs pull` brings")
+    raise unusable(path, "is not a zip or tar archive" if start else "is empty")
 
 
-def _unusable(path: Path, problem: str) -> UserError:
+def unusable(path: Path, problem: str) -> UserError:
     if path.absolute().is_relative_to(downloads_dir().absolute()):
         path.unlink()  # or every later command would fail on the same bytes
         return UserError(
             f"The downloaded {path.name} {problem}. Run the same command to download it anew, or use --from."
         )
-    return UserError(f"{path} {problem}. Get the archive again, or unpack it yourself and pass the folder.")
+    return UserError(f"{path} {problem}. Get the file again, or unpack it yourself and pass the folder.")
 
 
-def _identity(path: Path) -> str:
+def identity_of(path: Path) -> str:
     """Tells archives apart without reading 50 GB."""
+    if path.is_dir():
+        return str(path.resolve())
     status = path.stat()
     with path.open("rb") as file:
         start = file.read(1 << 16)
@@ -130,26 +128,26 @@ def _size(path: Path) -> int | None:
         return None
 
 
-def _extract(path: Path, folder: Path, keep: Keep | None) -> dict[str, int]:
+def _extract(path: Path, folder: Path, keep: Keep | None, strip: str) -> dict[str, int]:
     say(f"Unpacking {path.name}")
     writer = _Writer(path, folder, keep)
     try:
-        (_extract_zip if format_of(path) == "zip" else _extract_tar)(path, writer)
+        (_extract_zip if format_of(path) == "zip" else _extract_tar)(path, writer, strip)
     except NotImplementedError as error:
-        raise _unusable(path, f"uses a zip feature that Python cannot read ({error})") from None
+        raise unusable(path, f"uses a zip feature that Python cannot read ({error})") from None
     except (*DAMAGE, OSError) as error:
         if isinstance(error, OSError) and error.errno in _CLASHES:
-            raise _unusable(path, f"has a member that cannot be written ({error.strerror}: {error.filename})") from None
+            raise unusable(path, f"has a member that cannot be written ({error.strerror}: {error.filename})") from None
         if isinstance(error, OSError) and error.errno is not None:
             raise
-        raise _unusable(path, f"is cut short or damaged ({str(error).splitlines()[0].rstrip(':')})") from None
+        raise unusable(path, f"is cut short or damaged ({str(error).splitlines()[0].rstrip(':')})") from None
     writer.copy_links()
     return writer.sizes
 
 
-def _extract_zip(path: Path, writer: "_Writer") -> None:
+def _extract_zip(path: Path, writer: "_Writer", strip: str) -> None:
     with zipfile.ZipFile(path) as opened:
-        members = zip_members(opened, path)
+        members = [member.without(strip) for member in zip_members(opened, path)]
         require_space(writer.folder, sum(member.size for member in members if writer.lacks(member)), path.name)
         with progress(f"Unpacking {path.name}", len(members)) as meter:
             for member in members:
@@ -157,7 +155,7 @@ def _extract_zip(path: Path, writer: "_Writer") -> None:
                 meter.advance()
 
 
-def _extract_tar(path: Path, writer: "_Writer") -> None:
+def _extract_tar(path: Path, writer: "_Writer", strip: str) -> None:
     size = path.stat().st_size
     if not writer.keep and not any(writer.folder.iterdir()):
         require_space(writer.folder, size, path.name)  # a tar has no list of sizes, but hardly unpacks to less
@@ -167,7 +165,7 @@ def _extract_tar(path: Path, writer: "_Writer") -> None:
         progress(f"Unpacking {path.name}", size) as meter,
     ):
         for member in members:
-            writer.add(member)
+            writer.add(member.without(strip))
             meter.advance(file.tell() - meter.done)
 
 

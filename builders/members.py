@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Generator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -32,6 +32,13 @@ class Member:
     open: Callable[[], Any]
     target: str = ""
     """The member that a link points to."""
+
+    def without(self, folder: str) -> "Member":
+        """The same member, if `folder` were the top of the archive."""
+        if not folder:
+            return self
+        name, target = (f"{path}/".removeprefix(f"{folder}/")[:-1] for path in (self.name, self.target))
+        return replace(self, name=name, target=target)
 
 
 def format_of(path: Path) -> Literal["zip", "tar"] | None:

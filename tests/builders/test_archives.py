@@ -91,17 +91,19 @@ def test_a_stopped_unpacking_shows_nothing_and_goes_on_from_there(kind, monkeypa
     assert written == ["1.jpg", "2.jpg", "2.jpg", "é.png"]
 
 
-def test_another_archive_replaces_the_first_only_if_it_is_accepted():
-    def refuse(folder):
-        raise UserError(f"wrong files: {list(contents(folder))}")
-
+def test_another_archive_replaces_the_first_only_once_it_is_whole():
     unpack(archive("zip"), OUT)
-    other = archive("tar", {"new.jpg": b"new"})
-    with pytest.raises(UserError, match=r"new\.jpg"):
-        unpack(other, OUT, check=refuse)
+    with pytest.raises(UserError, match="unsafe"):
+        unpack(archive("tar", {"new.jpg": b"new", "../bad": b""}), OUT)
     assert contents(OUT) == FILES
-    assert contents(unpack(other, OUT)) == {"new.jpg": b"new"}
+    assert contents(unpack(archive("tar", {"new.jpg": b"new"}), OUT)) == {"new.jpg": b"new"}
     assert not list(OUT.parent.glob("*.unpacking"))
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_a_top_folder_can_be_stripped(kind):
+    path = archive(kind, {"top/a": b"1", "top/b": ("sym", "a"), "topic/c": b"2"})
+    assert contents(unpack(path, OUT, strip="top")) == {"a": b"1", "b": b"1", "topic/c": b"2"}
 
 
 def test_a_folder_of_the_users_is_never_replaced():

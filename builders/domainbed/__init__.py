@@ -1,0 +1,1 @@
+"""PACS, VLCS, OfficeHome, TerraIncognita and DomainNet, as DomainBed defines them."""
