@@ -1,1 +1,6 @@
-"""One file per method, with its hyper-parameters and search space."""
+"""Methods, one file each under `methods/`. The names here are what a method in another package is written with."""
+
+from dgcli.algorithms.base import Algorithm, Batch, Loss, Needs, Outputs
+from dgcli.algorithms.hparams import choice, hparam, log2, log10, uniform
+
+__all__ = ["Algorithm", "Batch", "Loss", "Needs", "Outputs", "choice", "hparam", "log2", "log10", "uniform"]

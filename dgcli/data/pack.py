@@ -43,5 +43,7 @@ def open_pack(
         image = open_rgb(dataset.image_path(index), dataset.decoding)
         return np.asarray(image.resize(size, Image.Resampling.BILINEAR))
 
-    cache = RowCache("pixels", [dataset.fingerprint, dataset.decoding], image_pieces(dataset), (*size[::-1], 3), np.uint8)
+    cache = RowCache(
+        "pixels", [dataset.fingerprint, dataset.decoding], image_pieces(dataset), (*size[::-1], 3), np.uint8
+    )
     return cache.filled(needed, lambda piece: np.stack(list(parallel_map(decode, piece))), "Decoding images")

@@ -123,5 +123,9 @@ class _Splitter:
 
     def wilds(self, sources: Sequence[str], targets: Sequence[str]) -> Splits:
         rows = np.flatnonzero(self.split == "train")
-        train = {self.dataset.domains[group]: rows[self.domain[rows] == group] for group in np.unique(self.domain[rows])}
-        return Splits(train, {"val": np.flatnonzero(self.split == "val")}, {"test": np.flatnonzero(self.split == "test")})
+        train = {
+            self.dataset.domains[group]: rows[self.domain[rows] == group] for group in np.unique(self.domain[rows])
+        }
+        return Splits(
+            train, {"val": np.flatnonzero(self.split == "val")}, {"test": np.flatnonzero(self.split == "test")}
+        )

@@ -14,6 +14,9 @@ END = 0
 """Ends a sentence, starts one, and pads it."""
 UNKNOWN = 1
 
+SELF_SUPERVISED = "ste"
+"""In place of a text encoder's name: sentences are embedded by the generator itself."""
+
 _INSIDE_WORDS = "-'’"
 
 

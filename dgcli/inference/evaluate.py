@@ -30,7 +30,9 @@ def score_parts(
     labels = np.asarray(dataset.samples.label) if labels is None else labels
     domains = np.asarray(dataset.samples.domain)
     with progress("Scoring", len(joined(parts))) as meter:
-        predicted = {n: predict_all(network, inputs, i, labels, domains, meter=meter).predicted for n, i in parts.items()}
+        predicted = {
+            n: predict_all(network, inputs, i, labels, domains, meter=meter).predicted for n, i in parts.items()
+        }
     return {n: split_scores(dataset, i, labels[i], predicted[n]) for n, i in parts.items()}, predicted
 
 
@@ -49,7 +51,9 @@ def write_leaderboard_files(run: Run, kind: str, predicted: dict[str, np.ndarray
     return files
 
 
-def evaluate(run: Run, *, dataset: str | None = None, domains: Sequence[str] = (), device: str = "auto") -> dict[str, Any]:
+def evaluate(
+    run: Run, *, dataset: str | None = None, domains: Sequence[str] = (), device: str = "auto"
+) -> dict[str, Any]:
     model = TrainedModel(run, device)
     other = open_dataset(dataset) if dataset else None
     if other is None or other.fingerprint == run.record["dataset"]["fingerprint"]:

@@ -42,7 +42,9 @@ class FrozenBackbone:
             raise BACKBONE_FORMAT.damaged(file, str(error)) from None
 
     @classmethod
-    def named(cls, name: str, image_size: int, pretrained: bool, device: torch.device, precision: str) -> "FrozenBackbone":
+    def named(
+        cls, name: str, image_size: int, pretrained: bool, device: torch.device, precision: str
+    ) -> "FrozenBackbone":
         file = cache_dir() / "backbones" / f"{digest_of([identity_of(name), image_size, pretrained])[:24]}.safetensors"
         with locked(file.with_suffix(".lock"), f"the backbone {name}", wait=True):
             if not _is_whole(file):

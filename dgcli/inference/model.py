@@ -28,7 +28,9 @@ class TrainedModel:
             say(f"The run used {precision}, which this device lacks; it is computed in float32.")
             precision = "float32"
         self.network.place(self.device, precision)
-        self.backbone = FrozenBackbone(run.backbone_file, self.device, precision) if self.card.architecture.frozen else None
+        self.backbone = (
+            FrozenBackbone(run.backbone_file, self.device, precision) if self.card.architecture.frozen else None
+        )
         if self.backbone and self.backbone.digest != self.card.backbone_digest:
             raise BACKBONE_FORMAT.damaged(run.backbone_file, "it is not the backbone that the model was trained on")
 

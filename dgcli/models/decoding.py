@@ -30,7 +30,9 @@ def decode(explainer: Explainer, features: Tensor, labels: Tensor, decoding: Dec
         if decoding.rerank:
             wanted = some_labels.repeat_interleave(decoding.beam)[:, None]
             merit += decoding.rerank * explainer.sentence_classifier(candidates).log_softmax(1).gather(1, wanted)[:, 0]
-        best = merit.view(-1, decoding.beam).argmax(1) + decoding.beam * torch.arange(len(condition), device=merit.device)
+        best = merit.view(-1, decoding.beam).argmax(1) + decoding.beam * torch.arange(
+            len(condition), device=merit.device
+        )
         sentences += [explainer.vocabulary.decode(tokens) for tokens in candidates.tokens[best].tolist()]
     return sentences
 

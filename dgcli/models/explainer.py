@@ -66,7 +66,9 @@ class Explainer(nn.Module):
         first, _ = self.first(self.embedding(before))
         second, _ = self.second(torch.cat([first, condition[:, None].expand(-1, first.shape[1], -1)], 2))
         mask = sentences.mask
-        if mask.device.type == "cpu":  # skipping the padding needs its count, for which an accelerator would have to wait
+        if (
+            mask.device.type == "cpu"
+        ):  # skipping the padding needs its count, for which an accelerator would have to wait
             losses = F.cross_entropy(self.output(second[mask]), sentences.tokens[mask], reduction="none")
             losses = losses.new_zeros(mask.shape).masked_scatter(mask, losses)
         else:

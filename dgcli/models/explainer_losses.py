@@ -38,7 +38,9 @@ class Reinforced:
     last_state: Tensor
 
 
-def reinforce(explainer: Explainer, sampled: Sentences, condition: Tensor, labels: Tensor, baseline: bool) -> Reinforced:
+def reinforce(
+    explainer: Explainer, sampled: Sentences, condition: Tensor, labels: Tensor, baseline: bool
+) -> Reinforced:
     """A loss whose gradient estimates that of minus the expected reward.
 
     The baseline is the mean reward of the other sentences, which lowers the variance and adds no bias.

@@ -87,7 +87,9 @@ class Network(nn.Module):
         self.precision = "float32"
         self.featurizer = featurizer
         self.context = context_network() if architecture.context else None
-        self.classifier = nn.Linear(architecture.features * (1 + (architecture.summary != "none")), architecture.classes)
+        self.classifier = nn.Linear(
+            architecture.features * (1 + (architecture.summary != "none")), architecture.classes
+        )
         self.explainer: Explainer | None = None
         self.noise_like: Callable[[Tensor], Tensor] = torch.randn_like
 
@@ -99,6 +101,10 @@ class Network(nn.Module):
         # The adapter is too small to gain from half precision.
         self.precision = "float32" if self.architecture.frozen else precision
         return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def float_tensors(self) -> list[Tensor]:
+        """All that can be averaged: the parameters, and batch norm's statistics."""
+        return [tensor for tensor in (*self.parameters(), *self.buffers()) if tensor.is_floating_point()]
 
     def batch_norms(self) -> list[_BatchNorm]:
         return [module for module in self.featurizer.modules() if isinstance(module, _BatchNorm)]

@@ -72,7 +72,9 @@ def _empty_network(card: ModelCard) -> Network:
         make_featurizer(architecture, None if architecture.frozen else rebuild_backbone(card.backbone))
         for _ in range(architecture.members)
     ]
-    network = Network(members[0] if len(members) == 1 else SideBySide(members, architecture.unit_features), architecture)
+    network = Network(
+        members[0] if len(members) == 1 else SideBySide(members, architecture.unit_features), architecture
+    )
     if card.vocabulary:
         network.explainer = Explainer(card.vocabulary, architecture.features, architecture.classes)
     return network

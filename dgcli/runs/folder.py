@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from builders.base.errors import UserError
-from builders.base.files import Format, write_text
+from builders.base.files import Format, locked, write_text
 from builders.base.places import runs_dir
 from builders.base.progress import warn
 
@@ -62,6 +63,20 @@ class Run:
     @property
     def explanation_file(self) -> Path:
         return self.path / "explain" / "summary.json"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other processes out. A folder that holds something else is refused, and an unused one is not left."""
+        if self.path.is_file() or (not self.record_file.exists() and any(self.path.glob("[!.]*"))):
+            raise UserError(f"{self.path} is not empty and is not a run. Choose another --out.")
+        with locked(self.lock_file, f"The run {self.path}", wait=False):
+            try:
+                yield
+            finally:
+                if not self.record_file.exists():
+                    with suppress(OSError):
+                        self.lock_file.unlink()
+                        self.path.rmdir()
 
     @cached_property
     def record(self) -> dict[str, Any]:

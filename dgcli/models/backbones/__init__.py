@@ -40,7 +40,9 @@ def library_of(name: str) -> str:
 def identity_of(name: str) -> str:
     """What a cache is keyed by: the name of a published model, and the contents of a local one."""
     local = name.removeprefix("hf:").removeprefix("open_clip:")
-    candidates = (Path(local), Path(local.partition("/")[2] or local)) if name.startswith("open_clip:") else (Path(local),)
+    candidates = (
+        (Path(local), Path(local.partition("/")[2] or local)) if name.startswith("open_clip:") else (Path(local),)
+    )
     path = next((candidate for candidate in candidates if candidate.exists()), None)
     if path is None:
         return name

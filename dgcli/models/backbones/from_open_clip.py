@@ -19,7 +19,9 @@ def parse(name: str) -> tuple[str, str | None]:
         return f"local-dir:{path if path.is_dir() else path.parent}", None
     model, _, tag = source.partition("/")
     if not tag:
-        raise UserError(f"{name!r} names no weights. Write open_clip:MODEL/TAG, as in open_clip:ViT-B-32-quickgelu/openai.")
+        raise UserError(
+            f"{name!r} names no weights. Write open_clip:MODEL/TAG, as in open_clip:ViT-B-32-quickgelu/openai."
+        )
     return model, tag
 
 

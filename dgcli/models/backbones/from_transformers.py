@@ -57,8 +57,13 @@ def load(name: str, image_size: int, pretrained: bool) -> Backbone:
         raise UserError(f"{name} has no weights for {lacking[0]} and {len(lacking) - 1} more. Use a complete model.")
     processor, _ = transformers.ImageProcessingMixin.get_image_processor_dict(source)
     # A pooler that the checkpoint lacks would be a random layer.
-    description = {"model": json.loads(config.to_json_string(False)), "pooler": not any("pooler." in k for k in missing)}
-    spec = BackboneSpec(name, "transformers", description, tuple(processor["image_mean"]), tuple(processor["image_std"]))
+    description = {
+        "model": json.loads(config.to_json_string(False)),
+        "pooler": not any("pooler." in k for k in missing),
+    }
+    spec = BackboneSpec(
+        name, "transformers", description, tuple(processor["image_mean"]), tuple(processor["image_std"])
+    )
     return TransformersBackbone(spec, body.float())
 
 

@@ -1,0 +1,104 @@
+"""GVRT's two modules at work: the joint embedder and the explanation generator."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from builders.base.errors import UserError
+from builders.base.progress import warn
+from dgcli.algorithms.base import Algorithm, Loss, Outputs
+from dgcli.data.texts import SELF_SUPERVISED, Corpus
+from dgcli.models.explainer import WIDTH, Explainer
+from dgcli.models.explainer_losses import TokenTable, reinforce, sentence_class_loss, word_loss
+from dgcli.models.text_encoders import embed_sentences
+
+
+class Grounding:
+    def __init__(self, method: Algorithm) -> None:
+        self.hp: Any = method.hp
+        self.learner = learner = method.learner
+        hp, network, shape = self.hp, learner.network, learner.network.architecture
+        self.corpus = self._choose_corpus()
+        self.pivots: Tensor | None = None
+        if hp.lambda_align and hp.text_encoder != SELF_SUPERVISED:
+            self.pivots = learner.tensor(embed_sentences(hp.text_encoder, self.corpus.sentences, learner.device))
+        embedder = {
+            "text": nn.Linear(WIDTH if self.pivots is None else self.pivots.shape[1], WIDTH),
+            "classifier": nn.Linear(WIDTH, shape.classes),
+        }
+        self.explainer: Explainer | None = None
+        if hp.lambda_expl:
+            vocabulary = self.corpus.vocabulary(hp.min_word_count)
+            self.table = TokenTable(*self.corpus.tokens(vocabulary, hp.max_words))
+            # Inside the network, so that it is selected, averaged and saved with the features that it describes.
+            network.explainer = Explainer(vocabulary, shape.features, shape.classes).to(learner.device, learner.dtype)
+            self.explainer = network.explainer
+        else:
+            embedder["visual"] = nn.Linear(shape.features, WIDTH)
+        self.embedder = method.keep("embedder", nn.ModuleDict(embedder))
+
+    def _choose_corpus(self) -> Corpus:
+        dataset, train = self.learner.task.dataset, np.concatenate(self.learner.task.pools)
+        corpus = Corpus.per_image(dataset, train)
+        if self.hp.texts == "per-class" or (self.hp.texts == "auto" and not corpus.sentences):
+            corpus = Corpus.per_class(dataset, train, dataset.class_texts or self._central_captions(corpus))
+        if not corpus.sentences:
+            raise UserError(f"No training image of {dataset.name} has a caption. Prepare it again with --captions.")
+        if lacking := len(train) - len(corpus.choices):
+            warn(f"{lacking} of {len(train)} training images have no text, and train only the classifier.")
+        return corpus
+
+    def _central_captions(self, corpus: Corpus) -> list[str]:
+        dataset = self.learner.task.dataset
+        if not corpus.sentences:
+            return [""] * len(dataset.classes)
+        if self.hp.text_encoder == SELF_SUPERVISED or not self.hp.lambda_align:  # no text model is in use
+            from sklearn.feature_extraction.text import TfidfVectorizer
+
+            embeddings = TfidfVectorizer(analyzer=list, max_features=1024).fit_transform(corpus.words).toarray()
+        else:
+            embeddings = embed_sentences(self.hp.text_encoder, corpus.sentences, self.learner.device)
+        return corpus.central_sentences(dataset.samples.label, len(dataset.classes), embeddings)
+
+    def losses(self, out: Outputs) -> dict[str, Loss]:
+        hp, tensor, rng = self.hp, self.learner.tensor, out.batch.draws.rng
+        rows, numbers = self.corpus.draw(out.batch.indices, rng)
+        if not len(rows):
+            return {}
+        project = self.explainer.projection if self.explainer else self.embedder["visual"]
+        projected, labels = project(out.features[tensor(rows)]), out.batch.y[tensor(rows)]
+        losses: dict[str, Loss] = {}
+        aligned, pivots = projected, None if self.pivots is None else self.pivots[tensor(numbers)]
+        if self.explainer:
+            some = np.sort(rng.permutation(len(rows))[: hp.text_batch or None])
+            losses, own_pivots = self._explain(
+                self.explainer, projected[tensor(some)], labels[tensor(some)], numbers[some]
+            )
+            if pivots is None:
+                aligned, pivots = projected[tensor(some)], own_pivots
+        if hp.lambda_align:
+            losses["align"] = Loss(F.mse_loss(aligned, self.embedder["text"](pivots)), hp.lambda_align)
+            losses["align_class"] = Loss(
+                F.cross_entropy(self.embedder["classifier"](projected), labels), hp.lambda_align
+            )
+        return losses
+
+    def _explain(
+        self, explainer: Explainer, projected: Tensor, labels: Tensor, numbers: np.ndarray
+    ) -> tuple[dict[str, Loss], Tensor | None]:
+        """The generator's losses, and its first LSTM's last state on a sampled sentence, if one was needed."""
+        hp = self.hp
+        captions, condition = self.table.batch(numbers, labels.device), explainer.condition(projected, labels)
+        losses = {
+            "words": Loss(word_loss(explainer, captions, condition), hp.lambda_expl),
+            "sentence_class": Loss(sentence_class_loss(explainer, captions, labels)),
+        }
+        reward_weight = hp.reward_weight if self.learner.updates >= hp.reward_start else 0
+        if not reward_weight and not (hp.lambda_align and self.pivots is None):
+            return losses, None
+        sampled = reinforce(explainer, explainer.sample(condition, hp.max_words), condition, labels, hp.reward_baseline)
+        losses["reinforce"] = Loss(sampled.loss, hp.lambda_expl * reward_weight)
+        losses["reward"] = Loss(sampled.reward, 0)
+        return losses, sampled.last_state

@@ -1,0 +1,128 @@
+"""A network and the methods that train it: one update, and all the state that resuming needs."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dgcli.algorithms.base import Algorithm, Average, Batch, Outputs, Report, Task
+from dgcli.algorithms.hparams import Common, build
+from dgcli.algorithms.optimisation import Optimisation
+from dgcli.data.augment import upload
+from dgcli.models.network import Network
+
+T = TypeVar("T")
+
+
+class Learner:
+    def __init__(
+        self,
+        network: Network,
+        algorithms: Sequence[type[Algorithm]],
+        hparams: Mapping[str, Any],
+        task: Task,
+        optimizer: str = "adam",
+    ) -> None:
+        self.network, self.task, self.common = network, task, build(Common, hparams)
+        self.device, self.dtype = network.device, network.classifier.weight.dtype
+        self.updates = 0
+        self.featurizer_held = False
+        self.optimisation = Optimisation(optimizer, self.device, network.precision)
+        self.kept: dict[str, Any] = {}
+        self.methods = [algorithm(build(algorithm.Hparams, hparams), self) for algorithm in algorithms]
+        groups = self.network_groups() + [group for method in self.methods for group in method.parameter_groups()]
+        self.optimizer = self.methods[0].make_optimizer(groups)
+        by_role = {method.role: method for method in self.methods}
+        self._own_update, self._risk = by_role.get("update"), by_role.get("risk")
+        self.average = cast(Average | None, by_role.get("average"))
+        # Mixing styles between sources needs them in one pass, whatever another method prefers.
+        mixes = any(method.role == "network" and not method.separate_passes for method in self.methods)
+        self._separate = network.has_live_batch_norm and not mixes and any(m.separate_passes for m in self.methods)
+
+    def network_groups(self) -> list[dict[str, Any]]:
+        """The featurizer's parameters, and the new ones."""
+        pretrained = list(self.network.featurizer.parameters())
+        known = set(map(id, pretrained))
+        new = [parameter for parameter in self.network.parameters() if id(parameter) not in known]
+        return [{"params": pretrained}, {"params": new, "factor": self.common.head_lr_factor}]
+
+    def keep(self, name: str, state: T) -> T:
+        if isinstance(state, nn.Module) or (isinstance(state, Tensor) and state.is_floating_point()):
+            state = cast(T, state.to(self.device, self.dtype))
+        elif isinstance(state, Tensor):
+            state = cast(T, state.to(self.device))
+        self.kept[name] = state
+        return state
+
+    def tensor(self, values: np.ndarray | list[int]) -> Tensor:
+        """Host values on the device, without waiting for it."""
+        array = np.asarray(values)
+        return upload(array, self.device, self.dtype if array.dtype.kind == "f" else None)
+
+    def update(self, batch: Batch) -> Report:
+        if not self.network.training:
+            self.network.train()
+        with ExitStack() as stack:
+            for method in self.methods:
+                stack.enter_context(method.around_step(batch))
+            if self._own_update:
+                report = self._own_update.step(batch)
+            else:
+                loss, report = self.objective(self.forward(batch))
+                self.minimise(loss)
+        self.updates += 1
+        if self.average:
+            self.average.after_step(batch)
+        return {name: value.detach() for name, value in report.items()}
+
+    def forward(self, batch: Batch) -> Outputs:
+        features = self.features(batch)
+        return Outputs(batch, features, self.network.logits(features))
+
+    def features(self, batch: Batch) -> Tensor:
+        with torch.set_grad_enabled(not self.featurizer_held):
+            if self._separate:
+                return torch.cat([self.network.features(x) for x in batch.by_domain(batch.x)])
+            return self.network.features(batch.x)
+
+    def objective(self, out: Outputs) -> tuple[Tensor, Report]:
+        """The classification loss plus every method's weighted losses."""
+        total = self._risk.risk(out) if self._risk else F.cross_entropy(out.logits, out.batch.y)
+        report = {"nll": total}
+        for method in self.methods:
+            for name, loss in method.losses(out).items():
+                report[f"{method.name}.{name}"] = loss.value
+                if loss.weight:
+                    total = total + loss.weight * loss.value
+        return total, {"loss": total, **report}
+
+    def minimise(self, loss: Tensor, *optimizers: torch.optim.Optimizer) -> None:
+        self.optimisation.minimise(loss, *(optimizers or [self.optimizer]))
+
+    def reset_optimizer(self) -> None:
+        self.optimizer.state.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "updates": self.updates,
+            "network": self.network.state_dict(),
+            "optimisation": self.optimisation.state_dict(),
+            "kept": {name: s.state_dict() if isinstance(s, nn.Module) else s for name, s in self.kept.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.updates = state["updates"]
+        self.network.load_state_dict(state["network"])
+        self.optimisation.load_state_dict(state["optimisation"])
+        for name, kept in self.kept.items():
+            if isinstance(kept, nn.Module):
+                kept.load_state_dict(state["kept"][name])
+            elif isinstance(kept, Tensor):
+                kept.copy_(state["kept"][name])
+            else:
+                kept.clear()
+                kept.update(state["kept"][name])

@@ -1,0 +1,31 @@
+"""Adaptive risk minimisation, with a context network."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from dgcli.algorithms.base import Algorithm, Needs
+from dgcli.algorithms.hparams import hparam
+
+
+class ARM(Algorithm):
+    name, label, paper = "arm", "ARM", "Zhang et al., 2021"
+    summary = "Gives each image a learnt summary of its batch as a fourth channel."
+    role, needs, transductive = "network", Needs(per_domain=True, pixels=True), True
+    defaults: ClassVar = {"batch_size": 8}
+    searches: ClassVar = {"batch_size": None}
+
+    @dataclass(frozen=True)
+    class Hparams:
+        as_released: bool = hparam(False, "Leave the context network untrained, as DomainBed does.")
+
+    hp: Hparams
+
+    @classmethod
+    def architecture(cls, hp: Hparams, per_domain: int) -> dict[str, Any]:
+        return {"context": True, "support": per_domain}
+
+    def setup(self) -> None:
+        if self.network.context and self.hp.as_released:
+            self.network.context.requires_grad_(False)

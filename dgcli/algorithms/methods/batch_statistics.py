@@ -1,0 +1,31 @@
+"""Predicting with the batch-norm statistics of the test images."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from dgcli.algorithms.base import Algorithm, Needs
+from dgcli.algorithms.hparams import hparam
+
+
+class BNAdaptation(Algorithm):
+    name, label, paper = "bn-adapt", "BN-Adapt", "Schneider et al., 2020"
+    summary = "Trains as usual, and normalises test images by their own statistics."
+    role, needs, transductive = "prediction", Needs(batch=2, pixels=True, batch_norm=True), True
+    defaults: ClassVar = {"freeze_bn": False}
+
+    @dataclass(frozen=True)
+    class Hparams:
+        support_size: int = hparam(0, "Test images normalised together; 0 takes a source's batch size.")
+
+    @classmethod
+    def architecture(cls, hp: Hparams, per_domain: int) -> dict[str, Any]:
+        return {"batch_statistics": True, "support": hp.support_size or per_domain}
+
+
+class ARMBN(BNAdaptation):
+    name, label, paper = "arm-bn", "ARM-BN", "Zhang et al., 2021"
+    summary = "Normalises each source's batch by its own statistics, in training and in testing."
+    role, needs = "network", Needs(per_domain=True, batch=2, pixels=True, batch_norm=True)
+    separate_passes = True

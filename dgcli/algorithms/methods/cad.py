@@ -1,0 +1,58 @@
+"""The contrastive adversarial domain bottleneck, plain and conditioned on the class."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dgcli.algorithms.base import Algorithm, Loss, Needs, Outputs
+from dgcli.algorithms.hparams import choice, hparam
+from dgcli.algorithms.lazy import F, torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+_BASE_TEMPERATURE = 0.07
+
+
+class CAD(Algorithm):
+    name, label, paper = "cad", "CAD", "Ruan et al., 2022"
+    summary = "Asks each image's neighbours to come from other sources."
+    needs = Needs(sources=2)
+    within_class = False
+
+    @dataclass(frozen=True)
+    class Hparams:
+        lmbda: float = hparam(0.1, "Weight of the bottleneck.", choice(1e-4, 1e-3, 1e-2, 0.1, 1, 10, 100))
+        temperature: float = hparam(0.1, "Divides the similarities.", choice(0.05, 0.1), gt=0)
+        is_normalized: bool = hparam(False, "Compare features of unit length.")
+
+    hp: Hparams
+
+    def losses(self, out: Outputs) -> dict[str, Loss]:
+        labels = out.batch.labels
+        domains = np.repeat(out.batch.domains, len(labels) // len(out.batch.domains))
+        others = ~np.eye(len(labels), dtype=bool)
+        classmates = others & (labels[:, None] == labels)
+        compared = classmates if self.within_class else others
+        foreign = compared & (domains[:, None] != domains)
+        anchors = np.flatnonzero(foreign.any(1) & classmates.any(1))
+        if not len(anchors):
+            return {"bn_loss": Loss(out.features.new_zeros(()), 0)}
+        features = F.normalize(out.features) if self.hp.is_normalized else out.features
+        similarities = features[self.learner.tensor(anchors)] @ features.T / self.hp.temperature
+
+        def mass(members: np.ndarray) -> Tensor:
+            return similarities.masked_fill(self.learner.tensor(~members[anchors]), -torch.inf).logsumexp(1)
+
+        bottleneck = self.hp.temperature / _BASE_TEMPERATURE * (mass(compared) - mass(foreign)).mean()
+        return {"bn_loss": Loss(bottleneck, self.hp.lmbda)}
+
+
+class CondCAD(CAD):
+    name, label = "condcad", "CondCAD"
+    summary = "CAD among images of one class."
+    within_class = True

@@ -1,0 +1,52 @@
+"""Common gradient descent."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dgcli.algorithms.base import Algorithm, Needs, Outputs
+from dgcli.algorithms.hparams import choice, hparam
+from dgcli.algorithms.lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+_COMPARED = ("layer3.", "layer4.", "denseblock4.")
+"""The last stages of a ResNet or a DenseNet; on other networks every parameter is compared."""
+
+
+class CGD(Algorithm):
+    name, label, paper = "cgd", "CGD", "Piratla et al., 2022"
+    summary = "Shifts weight to the sources whose gradients help the others."
+    role, needs = "risk", Needs(sources=2)
+
+    @dataclass(frozen=True)
+    class Hparams:
+        cgd_eta: float = hparam(0.05, "Step size of the sources' weights.", choice(0.05, 0.1))
+        cgd_adjustment: float = hparam(0.0, "Favours small sources in the prior.")
+
+    hp: Hparams
+
+    def setup(self) -> None:
+        sizes = np.array([len(pool) for pool in self.learner.task.pools])
+        self.prior = self.learner.tensor(self.hp.cgd_adjustment / np.sqrt(sizes)).softmax(0)
+        self.alpha = self.keep("alpha", self.prior.clone())
+        trained = {name: p for name, p in self.network.featurizer.named_parameters() if p.requires_grad}
+        late = [p for name, p in trained.items() if any(part in name for part in _COMPARED)]
+        self.compared = [*(late or trained.values()), *self.network.classifier.parameters()]
+
+    def risk(self, out: Outputs) -> Tensor:
+        losses, present = out.domain_losses(), self.learner.tensor(out.batch.domains)
+        each = (self.learner.optimisation.gradients(loss, self.compared, retain=True) for loss in losses)
+        gradients = torch.stack([torch.cat([part.flatten() for part in parts]) for parts in each])
+        products, roots = gradients @ gradients.T, losses.detach().sqrt()
+        norms = products.diagonal().sqrt()
+        agreement = torch.outer(roots, roots) * products / torch.outer(norms, norms).clamp(min=1e-3)
+        # In float16 a gradient can overflow; that step is skipped, and must not spoil the weights.
+        gains = (self.hp.cgd_eta * agreement @ self.prior[present]).nan_to_num(0, 0, 0)
+        self.alpha.copy_(self.alpha.log().index_add(0, present, gains).softmax(0).clamp(min=1e-5))
+        return self.alpha[present] @ losses

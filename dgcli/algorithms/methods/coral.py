@@ -1,0 +1,40 @@
+"""Deep correlation alignment."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from dgcli.algorithms.base import Algorithm, Loss, Needs, Outputs
+from dgcli.algorithms.hparams import hparam, log10
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class CORAL(Algorithm):
+    name, label, paper = "coral", "CORAL", "Sun and Saenko, 2016"
+    summary = "Matches the mean and covariance of the sources' features."
+    needs, separate_passes = Needs(sources=2, batch=2), True
+
+    @dataclass(frozen=True)
+    class Hparams:
+        mmd_gamma: float = hparam(1.0, "Weight of the distance between sources.", log10(-1, 1))
+
+    hp: Hparams
+
+    def losses(self, out: Outputs) -> dict[str, Loss]:
+        features = out.batch.by_domain(out.features)
+        sources, size, width = features.shape
+        means = features.mean(1, keepdim=True)
+        centred = (features - means).flatten(0, 1)
+        # Inner products of the covariances, from N x N products of samples in place of D x D matrices.
+        products = (centred @ centred.T).square().view(sources, size, sources, size).sum((1, 3)) / (size - 1) ** 2
+        covariance_gap = mean_pair_distance(products) / width**2
+        return {"penalty": Loss(2 * means.var(0).mean() + covariance_gap, self.hp.mmd_gamma)}
+
+
+def mean_pair_distance(products: Tensor) -> Tensor:
+    """The mean squared distance between distinct points, given their inner products."""
+    count = len(products)
+    return 2 * (count * products.trace() - products.sum()) / (count * (count - 1))

@@ -1,0 +1,109 @@
+"""Domain-adversarial training, plain and conditioned on the class."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dgcli.algorithms.base import Algorithm, Batch, Needs, Report
+from dgcli.algorithms.hparams import choice, hparam, log2, log10
+from dgcli.algorithms.lazy import F, nn, torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.optim import Optimizer
+
+
+class DANN(Algorithm):
+    name, label, paper = "dann", "DANN", "Ganin et al., 2016"
+    summary = "Hides the source from a discriminator."
+    role, needs, takes_losses = "update", Needs(sources=2), True
+
+    @dataclass(frozen=True)
+    class Hparams:
+        lr_g: float = hparam(5e-5, "Rate of the network.", gt=0, like="lr")
+        lr_d: float = hparam(5e-5, "Rate of the discriminator.", gt=0, like="lr")
+        weight_decay_g: float = hparam(0.0, "Weight decay of the network.", like="weight_decay")
+        weight_decay_d: float = hparam(0.0, "Weight decay of the discriminator.", log10(-6, -2))
+        lambda_: float = hparam(1.0, "Weight of the adversarial loss.", log10(-2, 2))
+        d_steps_per_g_step: int = hparam(1, "Discriminator updates per network update.", log2(0, 3), ge=1)
+        grad_penalty: float = hparam(0.0, "Weight of the discriminator's gradient penalty.", log10(-2, 1))
+        beta1: float = hparam(0.5, "Adam's first beta, on both sides.", choice(0, 0.5), lt=1)
+        mlp_width: int = hparam(256, "Width of the discriminator.", log2(6, 10), ge=1)
+        mlp_depth: int = hparam(3, "Linear layers of the discriminator.", choice(3, 4, 5), ge=2)
+        mlp_dropout: float = hparam(0.0, "Dropout in the discriminator.", choice(0, 0.1, 0.5), lt=1)
+
+    hp: Hparams
+
+    def setup(self) -> None:
+        hp = self.hp
+        widths = [
+            self.network.architecture.features,
+            *[hp.mlp_width] * (hp.mlp_depth - 1),
+            len(self.learner.task.pools),
+        ]
+        self.discriminator = self.keep("discriminator", nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(widths)))
+        self.adversary_optimizer = self.learner.optimisation.make(
+            [{"params": self._adversary_parameters()}], hp.lr_d, hp.weight_decay_d, (hp.beta1, 0.9)
+        )
+
+    def make_optimizer(self, groups: list[dict[str, Any]]) -> Optimizer:
+        return self.learner.optimisation.make(groups, self.hp.lr_g, self.hp.weight_decay_g, (self.hp.beta1, 0.9))
+
+    def step(self, batch: Batch) -> Report:
+        turns = self.hp.d_steps_per_g_step
+        if (self.learner.updates + 1) % (turns + 1) < turns:
+            with torch.no_grad():
+                features = self.learner.features(batch)
+            loss = self._domain_loss(features.requires_grad_(), batch)
+            self.learner.minimise(loss, self.adversary_optimizer)
+            return {"disc_loss": loss}
+        out = self.learner.forward(batch)
+        objective, report = self.learner.objective(out)
+        loss = objective - self.hp.lambda_ * self._domain_loss(out.features, batch)
+        self.learner.minimise(loss)
+        return {**report, "gen_loss": loss}
+
+    def _domain_loss(self, features: Tensor, batch: Batch) -> Tensor:
+        hidden = inputs = self._inputs(features, batch)
+        for layer in self.discriminator[:-1]:
+            hidden = F.relu(F.dropout(layer(hidden), self.hp.mlp_dropout))
+        domains = self.learner.tensor(np.repeat(batch.domains, len(features) // len(batch.domains)))
+        losses = F.cross_entropy(self.discriminator[-1](hidden), domains, reduction="none")
+        loss = self._weighted(losses, batch)
+        if self.hp.grad_penalty:
+            (slopes,) = torch.autograd.grad(losses.sum(), inputs, create_graph=True)
+            loss = loss + self.hp.grad_penalty * slopes.square().sum(1).mean()
+        return loss
+
+    def _adversary_parameters(self) -> list[Tensor]:
+        return list(self.discriminator.parameters())
+
+    def _inputs(self, features: Tensor, batch: Batch) -> Tensor:
+        return features
+
+    def _weighted(self, losses: Tensor, batch: Batch) -> Tensor:
+        return losses.mean()
+
+
+class CDANN(DANN):
+    name, label, paper = "cdann", "CDANN", "Li et al., 2018"
+    summary = "DANN whose discriminator also sees the class."
+
+    def setup(self) -> None:
+        shape = self.network.architecture
+        self.class_embedding = self.keep("class_embedding", nn.Embedding(shape.classes, shape.features))
+        super().setup()
+
+    def _adversary_parameters(self) -> list[Tensor]:
+        return [*super()._adversary_parameters(), self.class_embedding.weight]
+
+    def _inputs(self, features: Tensor, batch: Batch) -> Tensor:
+        return features + self.class_embedding(batch.y)
+
+    def _weighted(self, losses: Tensor, batch: Batch) -> Tensor:
+        counts = np.bincount(batch.labels)  # as long as the batch's largest label, as in DomainBed
+        return losses @ self.learner.tensor(1 / (len(counts) * counts[batch.labels]))

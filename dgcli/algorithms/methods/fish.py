@@ -1,0 +1,31 @@
+"""Gradient matching by inner steps."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dgcli.algorithms.base import Algorithm, Batch, Needs, Report
+from dgcli.algorithms.hparams import choice, hparam
+from dgcli.algorithms.lazy import F, torch
+
+
+class Fish(Algorithm):
+    name, label, paper = "fish", "Fish", "Shi et al., 2022"
+    summary = "Takes a step on each source in turn, then keeps part of the way."
+    role, needs = "update", Needs(sources=2)
+
+    @dataclass(frozen=True)
+    class Hparams:
+        meta_lr: float = hparam(0.5, "The part of the way that is kept.", choice(0.05, 0.1, 0.5), gt=0)
+
+    hp: Hparams
+
+    def step(self, batch: Batch) -> Report:
+        state = self.network.float_tensors()
+        start = [tensor.detach().clone() for tensor in state]
+        for x, y in zip(batch.by_domain(batch.x), batch.by_domain(batch.y), strict=True):
+            loss = F.cross_entropy(self.network(x), y)
+            self.learner.minimise(loss)
+        with torch.no_grad():
+            torch._foreach_lerp_(state, start, 1 - self.hp.meta_lr)
+        return {"loss": loss}

@@ -1,0 +1,43 @@
+"""Matching the variance of gradients."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dgcli.algorithms.base import Loss, Needs, Outputs
+from dgcli.algorithms.hparams import hparam, log10, uniform
+from dgcli.algorithms.lazy import F, torch
+from dgcli.algorithms.methods.annealing import Annealed
+
+
+class Fishr(Annealed):
+    name, label, paper = "fishr", "Fishr", "Rame et al., 2022"
+    summary = "Matches the sources' variances of the head's per-sample gradients."
+    needs = Needs(sources=2)
+
+    @dataclass(frozen=True)
+    class Hparams:
+        lambda_: float = hparam(1000.0, "Weight of the penalty after the switch; 0 before.", log10(1, 4))
+        penalty_anneal_iters: int = hparam(1500, "The step of that switch.", uniform(0, 5000))
+        ema: float = hparam(0.95, "Weight of the past in the running variances.", uniform(0.9, 0.99), lt=1)
+
+    hp: Hparams
+
+    def setup(self) -> None:
+        shape = self.network.architecture
+        self.running = self.keep(
+            "running", torch.zeros(len(self.learner.task.pools), shape.classes, shape.features + 1)
+        )
+
+    def losses(self, out: Outputs) -> dict[str, Loss]:
+        batch, decay = out.batch, self.hp.ema
+        errors = batch.by_domain(out.logits.softmax(1) - torch.zeros_like(out.logits).scatter_(1, batch.y[:, None], 1))
+        inputs = batch.by_domain(F.pad(out.features, (0, 1), value=1))  # the 1 stands for the bias
+        # A sample's gradient is an outer product, so both moments are matrix products and it is never built.
+        size = inputs.shape[1]
+        variances = errors.square().mT @ inputs.square() / size - (errors.mT @ inputs / size).square()
+        present = self.learner.tensor(batch.domains)
+        smoothed = decay * self.running[present] + (1 - decay) * variances
+        self.running[present] = smoothed.detach()
+        penalty = (smoothed - smoothed.mean(0)).square().mean() / (1 - decay) ** 2
+        return {"penalty": Loss(penalty, self.annealed(0, self.hp.lambda_, self.hp.penalty_anneal_iters))}

@@ -1,0 +1,35 @@
+"""Group distributionally robust optimisation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from dgcli.algorithms.base import Algorithm, Needs, Outputs
+from dgcli.algorithms.hparams import hparam, log10
+from dgcli.algorithms.lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class GroupDRO(Algorithm):
+    name, label, paper = "groupdro", "GroupDRO", "Sagawa et al., 2020"
+    summary = "Shifts weight to the sources with the highest loss."
+    role, needs, separate_passes = "risk", Needs(sources=2), True
+
+    @dataclass(frozen=True)
+    class Hparams:
+        groupdro_eta: float = hparam(0.01, "Step size of the sources' weights.", log10(-3, -1))
+
+    hp: Hparams
+
+    def setup(self) -> None:
+        sources = len(self.learner.task.pools)
+        self.q = self.keep("q", torch.ones(sources))
+        self.q /= sources
+
+    def risk(self, out: Outputs) -> Tensor:
+        losses, present = out.domain_losses(), self.learner.tensor(out.batch.domains)
+        self.q.copy_(self.q.log().index_add(0, present, self.hp.groupdro_eta * losses.detach()).softmax(0))
+        return self.q[present] @ losses

@@ -1,0 +1,59 @@
+"""Grounding visual representations with texts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from builders.base.errors import UserError
+from builders.manifest import Dataset
+from dgcli.algorithms.base import Algorithm, Loss, Needs, Outputs
+from dgcli.algorithms.hparams import hparam
+from dgcli.data.texts import SELF_SUPERVISED
+
+
+class GVRT(Algorithm):
+    name, label, paper = "gvrt", "GVRT", "Min et al., 2022"
+    summary = "Aligns features with sentences about the image, and learns to write them."
+    needs = Needs(texts=True)
+    defaults: ClassVar = {"head_lr_factor": 10.0}
+
+    @dataclass(frozen=True)
+    class Hparams:
+        lambda_align: float = hparam(1.0, "Weight of the joint embedder; 0 switches it off.")
+        lambda_expl: float = hparam(1.0, "Weight of the explanation generator; 0 switches it off.")
+        text_encoder: str = hparam(
+            "open_clip:ViT-B-32-quickgelu/openai",
+            "The pivot: an open_clip or Hugging Face model, or ste for the generator.",
+        )
+        texts: Literal["auto", "per-image", "per-class"] = hparam(
+            "auto", "auto is per image if there are such captions."
+        )
+        reward_weight: float = hparam(1.0, "Weight of the REINFORCE term inside the explanation loss.")
+        reward_start: int = hparam(0, "The step at which that term joins.")
+        reward_baseline: bool = hparam(False, "Subtract the other sentences' mean reward.")
+        text_batch: int = hparam(0, "Images per step that train the generator; 0 takes all.")
+        max_words: int = hparam(80, "Sentences are cut here in training.", ge=2)
+        min_word_count: int = hparam(1, "Rarer words stay out of the vocabulary.", ge=1)
+
+    hp: Hparams
+
+    @classmethod
+    def check(cls, hp: Hparams, dataset: Dataset) -> None:
+        if not hp.lambda_align and not hp.lambda_expl:
+            raise UserError("With lambda_align=0 and lambda_expl=0 nothing is left of GVRT. Use --algo erm.")
+        if hp.text_encoder == SELF_SUPERVISED and not hp.lambda_expl:
+            raise UserError("text_encoder=ste takes its pivot from the generator, which lambda_expl=0 switches off.")
+        if hp.texts == "per-image" and not dataset.captions:
+            raise UserError(f"{dataset.name} has texts per class only. Use --set texts=per-class, or add --captions.")
+
+    def setup(self) -> None:
+        from dgcli.algorithms.grounding import Grounding
+
+        self.grounding = Grounding(self)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [{"params": self.grounding.embedder.parameters(), "factor": self.learner.common.head_lr_factor}]
+
+    def losses(self, out: Outputs) -> dict[str, Loss]:
+        return self.grounding.losses(out)

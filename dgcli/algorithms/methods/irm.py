@@ -1,0 +1,29 @@
+"""Invariant risk minimisation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dgcli.algorithms.base import Loss, Needs, Outputs
+from dgcli.algorithms.hparams import hparam, log10
+from dgcli.algorithms.methods.annealing import Annealed
+
+
+class IRM(Annealed):
+    name, label, paper = "irm", "IRM", "Arjovsky et al., 2019"
+    summary = "Asks one classifier to be the best for every source."
+    needs = Needs(per_domain=True, batch=2)
+
+    @dataclass(frozen=True)
+    class Hparams:
+        irm_lambda: float = hparam(100.0, "Weight of the penalty after the switch; 1 before.", log10(-1, 5))
+        irm_penalty_anneal_iters: int = hparam(500, "The step of that switch.", log10(0, 4))
+
+    hp: Hparams
+
+    def losses(self, out: Outputs) -> dict[str, Loss]:
+        logits, batch = out.logits, out.batch
+        # Each sample's derivative with respect to a factor on its logits.
+        slopes = batch.by_domain((logits.softmax(1) * logits).sum(1) - logits.gather(1, batch.y[:, None])[:, 0])
+        penalty = (slopes[:, 0::2].mean(1) * slopes[:, 1::2].mean(1)).mean()
+        return {"penalty": Loss(penalty, self.annealed(1, self.hp.irm_lambda, self.hp.irm_penalty_anneal_iters))}

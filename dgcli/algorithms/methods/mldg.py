@@ -1,0 +1,69 @@
+"""Meta-learning for domain generalization, first order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from dgcli.algorithms.base import Algorithm, Batch, Needs, Report
+from dgcli.algorithms.draws import ring
+from dgcli.algorithms.hparams import choice, hparam, log10
+from dgcli.algorithms.lazy import F, torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+_ADAM_EPSILON = 1e-8
+
+
+class MLDG(Algorithm):
+    name, label, paper = "mldg", "MLDG", "Li et al., 2018"
+    summary = "Asks a step on one source to help on another."
+    role, needs = "update", Needs(sources=2)
+
+    @dataclass(frozen=True)
+    class Hparams:
+        mldg_beta: float = hparam(1.0, "Weight of the meta-test loss.", log10(-1, 1))
+        pairs: Literal["ring", "split"] = hparam("ring", "ring gave the published numbers; split is DomainBed today.")
+        n_meta_test: int = hparam(2, "Meta-test sources of pairs=split, at most all but one.", choice(1, 2), ge=1)
+
+    hp: Hparams
+
+    def step(self, batch: Batch) -> Report:
+        x, y = batch.by_domain(batch.x), batch.by_domain(batch.y)
+        optimisation, groups = self.learner.optimisation, self.learner.optimizer.param_groups
+        parameters = [parameter for group in groups for parameter in group["params"]]
+        rates = [group["lr"] for group in groups for _ in group["params"]]
+        state = [*parameters, *self.network.buffers()]
+        start = [tensor.detach().clone() for tensor in state]
+        total, loss = [torch.zeros_like(parameter) for parameter in parameters], batch.x.new_zeros(())
+        for i, j in self._pairs(batch.draws.permutation("domain_order", len(x))):
+            inner_loss = F.cross_entropy(self.network(x[i]), y[i])
+            inner = optimisation.gradients(inner_loss, parameters)
+            self._first_adam_step(parameters, inner, rates)
+            outer_loss = F.cross_entropy(self.network(x[j]), y[j])
+            outer = optimisation.gradients(outer_loss, parameters)
+            with torch.no_grad():
+                torch._foreach_add_(total, inner, alpha=1 / len(x))
+                torch._foreach_add_(total, outer, alpha=self.hp.mldg_beta / len(x))
+                for tensor, value in zip(state, start, strict=True):
+                    tensor.copy_(value)
+                loss = loss + (inner_loss + self.hp.mldg_beta * outer_loss) / len(x)
+        optimisation.apply(self.learner.optimizer, total)
+        return {"loss": loss}
+
+    def _pairs(self, order: np.ndarray) -> list[tuple[int, int]]:
+        if self.hp.pairs == "ring":
+            return ring(order)
+        held = min(self.hp.n_meta_test, len(order) - 1)
+        return [(order[k], order[len(order) - held + k % held]) for k in range(len(order) - held)]
+
+    def _first_adam_step(self, parameters: list[Tensor], gradients: list[Tensor], rates: list[float]) -> None:
+        """A new Adam's moments cancel its bias correction, which leaves this."""
+        with torch.no_grad():
+            for parameter, gradient, rate in zip(parameters, gradients, rates, strict=True):
+                decayed = gradient.add(parameter, alpha=self.learner.common.weight_decay)
+                parameter.addcdiv_(decayed, decayed.abs() + _ADAM_EPSILON, value=-rate)

@@ -1,0 +1,31 @@
+"""Maximum mean discrepancy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dgcli.algorithms.base import Algorithm, Loss, Needs, Outputs
+from dgcli.algorithms.hparams import hparam, log10
+from dgcli.algorithms.lazy import torch
+from dgcli.algorithms.methods.coral import mean_pair_distance
+
+
+class MMD(Algorithm):
+    name, label, paper = "mmd", "MMD", "Li et al., 2018"
+    summary = "Matches the sources' feature distributions under Gaussian kernels."
+    needs, separate_passes = Needs(sources=2), True
+
+    @dataclass(frozen=True)
+    class Hparams:
+        mmd_gamma: float = hparam(1.0, "Weight of the distance between sources.", log10(-1, 1))
+
+    hp: Hparams
+
+    def losses(self, out: Outputs) -> dict[str, Loss]:
+        sources, products = len(out.batch.domains), out.features @ out.features.T
+        norms = products.diagonal()
+        distances = (norms[:, None] + norms - 2 * products).clamp(min=1e-30)
+        # The floor keeps the exponentials clear of denormal numbers, which are very slow on a CPU.
+        kernel = torch.stack([(-(10.0**power) * distances).clamp(min=-60).exp() for power in range(-3, 4)]).sum(0)
+        means = kernel.view(sources, len(kernel) // sources, sources, -1).mean((1, 3))
+        return {"penalty": Loss(mean_pair_distance(means), self.hp.mmd_gamma)}

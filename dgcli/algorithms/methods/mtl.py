@@ -1,0 +1,44 @@
+"""Marginal transfer learning."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from dgcli.algorithms.base import Algorithm, Batch, Needs, Report
+from dgcli.algorithms.hparams import choice, hparam
+from dgcli.algorithms.lazy import F, torch
+
+_PREDICTION_BATCH = 64
+
+
+class MTL(Algorithm):
+    name, label, paper = "mtl", "MTL", "Blanchard et al., 2021"
+    summary = "Shows the head the mean feature of the image's domain."
+    role, needs, separate_passes, transductive = "update", Needs(per_domain=True), True, True
+
+    @dataclass(frozen=True)
+    class Hparams:
+        mtl_ema: float = hparam(0.99, "Weight of the new batch in a source's mean.", choice(0.5, 0.9, 0.99, 1), le=1)
+        as_released: bool = hparam(False, "Show the head noise in place of the mean, as DomainBed does.")
+
+    hp: Hparams
+
+    @classmethod
+    def architecture(cls, hp: Hparams, per_domain: int) -> dict[str, Any]:
+        return {"summary": "noise" if hp.as_released else "batch-mean", "support": _PREDICTION_BATCH}
+
+    def setup(self) -> None:
+        shape = (len(self.learner.task.pools), self.network.architecture.features)
+        self.embeddings = self.keep("embeddings", torch.zeros(shape))
+
+    def step(self, batch: Batch) -> Report:
+        losses, share = [], self.hp.mtl_ema
+        features, labels = batch.by_domain(self.learner.features(batch)), batch.by_domain(batch.y)
+        for domain, z, y in zip(batch.domains, features, labels, strict=True):
+            mean = share * z.mean(0) + (1 - share) * self.embeddings[domain]
+            self.embeddings[domain] = mean.detach()
+            losses.append(F.cross_entropy(self.network.logits(z, mean), y))
+        loss = torch.stack(losses).sum()
+        self.learner.minimise(loss)
+        return {"loss": loss}

@@ -1,0 +1,104 @@
+"""Rationale invariance. Sample n's rationale is the C x D matrix W * z_n; none is ever built for a whole batch."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from builders.base.errors import UserError
+from dgcli.algorithms.base import Algorithm, Loss, Outputs
+from dgcli.algorithms.hparams import hparam, log10
+from dgcli.algorithms.lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+_CHUNK_ENTRIES = {"cpu": 2**18, "other": 2**22}
+"""A CPU's chunk of classes fits its cache; an accelerator's is large enough to keep it busy."""
+
+
+class RIDG(Algorithm):
+    name, label, paper = "ridg", "RIDG", "Chen et al., 2023"
+    summary = "Asks the images of a class to be classified for the same reasons."
+
+    @dataclass(frozen=True)
+    class Hparams:
+        ridg_reg: float = hparam(0.01, "Weight of the invariance loss.", log10(-2, -1))
+        momentum: float = hparam(0.001, "Weight of the new batch in a class's centre.", log10(-4, -1), le=1)
+        invariant: Literal["rationale", "feature", "logit", "feature+logit"] = hparam(
+            "rationale", "What is held near its class's centre."
+        )
+        centre: Literal["momentum", "first", "batch", "zero"] = hparam(
+            "momentum", "The centre: a running mean, its first value, the batch's mean, or zero."
+        )
+
+    hp: Hparams
+
+    def setup(self) -> None:
+        classes, features = self.network.class_weights.shape
+        shapes = {"rationale": (classes, features), "feature": (features,), "logit": (classes,)}
+        remembered = self.hp.invariant.split("+") if self.hp.centre in ("momentum", "first") else []
+        self.banks = {kind: self._new_bank(kind, (classes, *shapes[kind])) for kind in remembered}
+        self.seen = self.keep("seen", torch.zeros(classes, dtype=torch.bool))
+
+    def _new_bank(self, kind: str, shape: tuple[int, ...]) -> Tensor:
+        from dgcli.models.devices import free_memory
+
+        needed, free = 4 * math.prod(shape), free_memory(self.learner.device)
+        if needed > free:
+            raise UserError(
+                f"RIDG's bank for {shape[0]} classes needs {needed / 1e9:.1f} GB, and {self.learner.device} has "
+                f"{free / 1e9:.1f} GB free. Use --set centre=batch, which needs no bank, or a narrower backbone."
+            )
+        return self.keep(f"{kind}_bank", torch.zeros(shape, device=self.learner.device))
+
+    def losses(self, out: Outputs) -> dict[str, Loss]:
+        present, position, counts = np.unique(out.batch.labels, return_inverse=True, return_counts=True)
+        classes = self.learner.tensor(present)
+        averaging = self.learner.tensor((position == np.arange(len(present))[:, None]) / counts[:, None])
+        rates = torch.ones_like(averaging[:, 0])
+        rates.masked_fill_(self.seen[classes], self.hp.momentum if self.hp.centre == "momentum" else 0)
+        self.seen.index_fill_(0, classes, True)
+
+        losses = {}
+        for kind in self.hp.invariant.split("+"):
+            values = out.logits if kind == "logit" else out.features
+            means = averaging @ values
+            # A class's mean squared distance to its centre is that of its mean, plus its variance.
+            variance = averaging.sum(0) @ (values - means[self.learner.tensor(position)]).square()
+            if kind == "rationale":
+                weights = self.network.class_weights
+                total = self._rationale_gap(weights, means, classes, rates) + weights.square().sum(0) @ variance
+            else:
+                total = (means - self._centres(kind, means.detach(), classes, rates)).square().sum() + variance.sum()
+            losses[kind] = Loss(total if kind == "feature" else total / out.logits.shape[1], self.hp.ridg_reg)
+        return losses
+
+    def _centres(self, kind: str, means: Tensor, classes: Tensor, rates: Tensor) -> Tensor:
+        """The centres of `classes`, once this batch's means have moved them."""
+        if kind not in self.banks:
+            return means.clone() if self.hp.centre == "batch" else torch.zeros_like(means)
+        centres = self.banks[kind].index_select(0, classes).lerp_(means, rates.view(-1, *[1] * (means.ndim - 1)))
+        self.banks[kind].index_copy_(0, classes, centres)
+        return centres
+
+    def _rationale_gap(self, weights: Tensor, means: Tensor, classes: Tensor, rates: Tensor) -> Tensor:
+        """Sum over classes of |W * mean - centre|^2. Its gradients are gathered at once, so nothing large is kept."""
+        chunk = max(1, _CHUNK_ENTRIES.get(weights.device.type, _CHUNK_ENTRIES["other"]) // weights.numel())
+        with torch.no_grad():
+            value, by_weights, by_means = weights.new_zeros(()), torch.zeros_like(weights), torch.empty_like(means)
+            for start in range(0, len(classes), chunk):
+                some = slice(start, start + chunk)
+                gaps = weights * means[some, None]
+                scratch = self._centres("rationale", gaps, classes[some], rates[some])
+                gaps -= scratch
+                value += gaps.flatten() @ gaps.flatten()
+                by_means[some] = torch.mul(gaps, weights, out=scratch).sum(1)
+                by_weights += gaps.mul_(means[some, None]).sum(0)
+        # These terms are zero, and carry exactly those gradients.
+        through_weights = ((weights - weights.detach()) * by_weights).sum()
+        return value + 2 * (through_weights + ((means - means.detach()) * by_means).sum())

@@ -1,0 +1,40 @@
+"""Representation self-challenging."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dgcli.algorithms.base import Algorithm, Outputs
+from dgcli.algorithms.hparams import hparam, uniform
+from dgcli.algorithms.lazy import F, torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class RSC(Algorithm):
+    name, label, paper = "rsc", "RSC", "Huang et al., 2020"
+    summary = "Mutes the features that the head leans on most."
+    role = "risk"
+
+    @dataclass(frozen=True)
+    class Hparams:
+        rsc_f_drop_factor: float = hparam(1 / 3, "Share of the features to mute.", uniform(0, 0.5), le=1)
+        rsc_b_drop_factor: float = hparam(1 / 3, "Share of the samples to mute them in.", uniform(0, 0.5), le=1)
+
+    hp: Hparams
+
+    def risk(self, out: Outputs) -> Tensor:
+        y = out.batch.y
+        with torch.no_grad():
+            # The gradient of a linear head's logit is its row of weights, the same for every sample of a class.
+            present, position = np.unique(out.batch.labels, return_inverse=True)
+            rows = self.network.class_weights[self.learner.tensor(present)]
+            mask = (rows < rows.quantile(1 - self.hp.rsc_f_drop_factor, 1, keepdim=True))[self.learner.tensor(position)]
+            muted = self.network.logits(out.features * mask)
+            fall = (out.logits.softmax(1) - muted.softmax(1)).gather(1, y[:, None])
+            mask |= fall < fall.quantile(1 - self.hp.rsc_b_drop_factor)
+        return F.cross_entropy(self.network.logits(out.features * mask), y)

@@ -1,0 +1,73 @@
+"""Style-agnostic networks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from dgcli.algorithms.base import Algorithm, Batch, Report
+from dgcli.algorithms.hparams import hparam, log10
+from dgcli.algorithms.lazy import F, nn, torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.optim import Optimizer
+
+
+_EPSILON = 1e-5
+
+
+class SagNet(Algorithm):
+    name, label, paper = "sagnet", "SagNet", "Nam et al., 2021"
+    summary = "Makes the class depend on a feature's content, not its mean and variance."
+    role = "update"
+
+    @dataclass(frozen=True)
+    class Hparams:
+        sag_w_adv: float = hparam(0.1, "Weight of the adversarial style loss.", log10(-2, 1))
+
+    hp: Hparams
+
+    def setup(self) -> None:
+        shape = self.network.architecture
+        self.style_head = self.keep("style_head", nn.Linear(shape.features, shape.classes))
+
+    def make_optimizer(self, groups: list[dict[str, Any]]) -> Optimizer:
+        featurizer, head = groups
+        self.head_optimizer = super().make_optimizer([head])
+        self.style_optimizer = super().make_optimizer([{**head, "params": self.style_head.parameters()}])
+        return super().make_optimizer([featurizer])
+
+    def step(self, batch: Batch) -> Report:
+        learner = self.learner
+        content, mean, variance = _taken_apart(learner.features(batch))
+        partner = self._partners(batch, "perm_content")
+        share = learner.tensor(batch.draws.uniform("alpha", len(content)))[:, None]
+        restyled = _put_together(content, mean[partner].lerp(mean, share), variance[partner].lerp(variance, share))
+        content_loss = F.cross_entropy(self.network.logits(restyled), batch.y)
+        learner.minimise(content_loss, learner.optimizer, self.head_optimizer)
+
+        with torch.no_grad():
+            styles = self._styles(batch, "perm_style")
+        style_loss = F.cross_entropy(self.style_head(styles), batch.y)
+        learner.minimise(style_loss, self.style_optimizer)
+
+        adversarial = -self.hp.sag_w_adv * self.style_head(self._styles(batch, "perm_adv")).log_softmax(1).mean()
+        learner.minimise(adversarial)
+        return {"loss_c": content_loss, "loss_s": style_loss, "loss_adv": adversarial}
+
+    def _partners(self, batch: Batch, name: str) -> Tensor:
+        return self.learner.tensor(batch.draws.permutation(name, len(batch.y)))
+
+    def _styles(self, batch: Batch, name: str) -> Tensor:
+        content, mean, variance = _taken_apart(self.learner.features(batch))
+        return _put_together(content[self._partners(batch, name)].detach(), mean, variance)
+
+
+def _taken_apart(features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    variance, mean = torch.var_mean(features, 1, keepdim=True)
+    return (features - mean) / (variance + _EPSILON).sqrt(), mean, variance
+
+
+def _put_together(content: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    return content * (variance + _EPSILON).sqrt() + mean

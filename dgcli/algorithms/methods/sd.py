@@ -1,0 +1,22 @@
+"""Spectral decoupling."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dgcli.algorithms.base import Algorithm, Loss, Outputs
+from dgcli.algorithms.hparams import hparam, log10
+
+
+class SD(Algorithm):
+    name, label, paper = "sd", "SD", "Pezeshki et al., 2021"
+    summary = "Penalises large logits."
+
+    @dataclass(frozen=True)
+    class Hparams:
+        sd_reg: float = hparam(0.1, "Weight of the mean squared logit.", log10(-5, -1))
+
+    hp: Hparams
+
+    def losses(self, out: Outputs) -> dict[str, Loss]:
+        return {"penalty": Loss(out.logits.square().mean(), self.hp.sd_reg)}

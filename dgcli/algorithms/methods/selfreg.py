@@ -1,0 +1,53 @@
+"""Self-supervised contrastive regularisation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from dgcli.algorithms.base import Algorithm, Loss, Needs, Outputs
+from dgcli.algorithms.hparams import hparam
+from dgcli.algorithms.lazy import F, nn
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+_FEATURE_WEIGHT = 0.3
+
+
+class SelfReg(Algorithm):
+    name, label, paper = "selfreg", "SelfReg", "Kim et al., 2021"
+    summary = "Pulls together the features and logits of images of one class."
+    needs = Needs(batch=2)
+
+    @dataclass(frozen=True)
+    class Hparams:
+        as_released: bool = hparam(False, "Leave the projector untrained, as DomainBed does.")
+
+    hp: Hparams
+
+    def setup(self) -> None:
+        width = self.network.architecture.features
+        hidden = width if width == 2048 else 2 * width
+        layers: list[nn.Module] = []
+        for before, after in pairwise((width, hidden, hidden, width)):
+            layers += [nn.Linear(before, after), nn.BatchNorm1d(after, track_running_stats=False), nn.ReLU()]
+        self.projector = self.keep("projector", nn.Sequential(*layers[:-1]).requires_grad_(not self.hp.as_released))
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [{"params": self.projector.parameters(), "factor": self.learner.common.head_lr_factor}]
+
+    def losses(self, out: Outputs) -> dict[str, Loss]:
+        batch, projected = out.batch, self.projector(out.features)
+        share = batch.draws.beta("lam", 0.5, 1).item()
+        a, b = (self.learner.tensor(batch.draws.permutation_within(f"partner_{x}", batch.labels)) for x in "ab")
+
+        def distance(logits: Tensor, features: Tensor) -> Tensor:
+            return F.mse_loss(out.logits, logits) + _FEATURE_WEIGHT * F.mse_loss(out.features, features)
+
+        to_one = distance(out.logits[a], projected[a])
+        to_blend = distance(out.logits[b].lerp(out.logits[a], share), projected[b].lerp(projected[a], share))
+        scale = F.cross_entropy(out.logits.detach(), batch.y).clamp(max=1)
+        return {"penalty": Loss(scale * (share * to_one + (1 - share) * to_blend))}

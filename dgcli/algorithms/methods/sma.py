@@ -1,0 +1,37 @@
+"""The simple moving average of the weights."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from dgcli.algorithms.base import Average, Batch
+from dgcli.algorithms.hparams import hparam
+from dgcli.algorithms.lazy import torch
+
+if TYPE_CHECKING:
+    from dgcli.models.network import Network
+
+
+class SMA(Average):
+    name, label, paper = "sma", "SMA", "Arpit et al., 2022"
+    summary = "Validates and keeps the running mean of the weights."
+
+    @dataclass(frozen=True)
+    class Hparams:
+        sma_start: int = hparam(100, "The update at which averaging starts.", ge=1)
+
+    def setup(self) -> None:
+        self.mean = self.keep("mean", copy.deepcopy(self.network).requires_grad_(False))
+
+    @property
+    def evaluated(self) -> Network:
+        return self.mean
+
+    def after_step(self, batch: Batch) -> None:
+        count = max(1, self.learner.updates - self.hp.sma_start + 2)
+        with torch.no_grad():
+            torch._foreach_lerp_(self.mean.float_tensors(), self.network.float_tensors(), 1 / count)
+            if count > 1 and self.mean.has_live_batch_norm:
+                self.mean.train()(batch.x)  # the mean of statistics is not the statistics of the mean

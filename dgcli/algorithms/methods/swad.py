@@ -1,0 +1,123 @@
+"""Stochastic weight averaging, densely."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any
+
+from builders.base.errors import UserError
+from builders.manifest import Dataset
+from dgcli.algorithms.base import Average, Batch
+from dgcli.algorithms.hparams import hparam
+from dgcli.algorithms.lazy import torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+_STATISTICS_BATCHES = 500
+
+
+@dataclass(frozen=True)
+class Valley:
+    """Which segments make the average, each as often as it is counted."""
+
+    counts: list[int]
+    start: int | None = None
+    threshold: float | None = None
+    stopped: bool = False
+
+
+def find_valley(losses: list[float], converge: int, tolerance: int, ratio: float, *, finished: bool) -> Valley:
+    """The released code's bookkeeping, which reaches back before the start and usually counts it twice."""
+    counts = [0] * len(losses)
+    starts = (s for s in range(len(losses) - converge + 1) if losses[s] <= min(losses[s : s + converge]))
+    if (start := next(starts, None)) is None:
+        return Valley(counts)
+    threshold = (1 + ratio) * sum(losses[start : start + converge]) / converge
+    first = max(0, start + converge - tolerance)
+    last = min(first + tolerance - converge, start + converge - 1)
+    after_bad = max((k + 1 for k in range(first, last + 1) if losses[k] > threshold), default=first)
+    for segment in range(after_bad + 1, last + 1):
+        counts[segment] += 1
+    for now in range(start + converge, len(losses)):
+        if (oldest := max(0, now - tolerance + 1)) >= start:
+            if min(losses[oldest : now + 1]) > threshold:
+                return Valley(counts, start, threshold, stopped=True)
+            counts[oldest] += 1
+    for segment in range(max(0, len(losses) - tolerance) + 1, len(losses) if finished else 0):
+        if min(losses[segment:]) > threshold:
+            break
+        counts[segment] += 1
+    return Valley(counts, start, threshold)
+
+
+class SWAD(Average):
+    name, label, paper = "swad", "SWAD", "Cha et al., 2021"
+    summary = "Averages the weights over the valley of the validation loss, in place of selecting a step."
+    plain_validation = True
+
+    @dataclass(frozen=True)
+    class Hparams:
+        n_converge: int = hparam(3, "Evaluations without a lower loss that start the valley.", ge=1)
+        n_tolerance: int = hparam(6, "Evaluations above the threshold that end it.", ge=2)
+        tolerance_ratio: float = hparam(0.3, "How far above the valley's floor the threshold lies.")
+        swad_every: int = hparam(100, "Steps between evaluations, in place of eval_every.", ge=1)
+
+    hp: Hparams
+
+    @classmethod
+    def check(cls, hp: Hparams, dataset: Dataset) -> None:
+        if hp.n_tolerance <= hp.n_converge:
+            raise UserError(f"SWAD needs n_tolerance ({hp.n_tolerance}) above n_converge ({hp.n_converge}).")
+
+    def setup(self) -> None:
+        self.segment = self.keep("segment", copy.deepcopy(self.network).requires_grad_(False))
+        # Only the last few segments wait on the CPU; older ones are already in `total`, or left out for good.
+        self.history: dict[str, Any] = self.keep(
+            "history", {"steps": 0, "losses": [], "waiting": {}, "counts": [], "total": None, "fallback": None}
+        )
+
+    @property
+    def evaluate_every(self) -> int:
+        return self.hp.swad_every
+
+    def after_step(self, batch: Batch) -> None:
+        self.history["steps"] += 1
+        with torch.no_grad():
+            torch._foreach_lerp_(self.segment.float_tensors(), self.network.float_tensors(), 1 / self.history["steps"])
+
+    def after_evaluation(self, validation_loss: float) -> bool:
+        history, index = self.history, len(self.history["losses"])
+        history["waiting"][index] = torch.cat([tensor.flatten() for tensor in self.segment.float_tensors()]).cpu()
+        history["losses"].append(validation_loss)
+        history["steps"] = 0
+        valley = self._count(finished=False)
+        history["waiting"].pop(index - self.hp.n_tolerance, None)
+        return valley.stopped
+
+    def conclude(self, training_inputs: Callable[[int], Iterable[Tensor]]) -> bool:
+        counted = sum(self._count(finished=True).counts)
+        mean = self.history["total"] / counted if counted else self.history["fallback"]
+        tensors = self.network.float_tensors()
+        with torch.no_grad():
+            for tensor, values in zip(tensors, mean.split([t.numel() for t in tensors]), strict=True):
+                tensor.copy_(values.view(tensor.shape))
+        if self.network.has_live_batch_norm:
+            torch.optim.swa_utils.update_bn(training_inputs(_STATISTICS_BATCHES), self.network)
+        return True
+
+    def _count(self, *, finished: bool) -> Valley:
+        hp, history = self.hp, self.history
+        valley = find_valley(history["losses"], hp.n_converge, hp.n_tolerance, hp.tolerance_ratio, finished=finished)
+        for segment, (count, before) in enumerate(zip_longest(valley.counts, history["counts"], fillvalue=0)):
+            if count > before:
+                added = (count - before) * history["waiting"][segment]
+                history["total"] = added if history["total"] is None else history["total"] + added
+        history["counts"] = valley.counts
+        chosen = len(valley.counts) - 1 if valley.start is None else valley.start
+        history["fallback"] = history["waiting"].get(chosen, history["fallback"])
+        return valley

@@ -1,0 +1,26 @@
+"""Variance risk extrapolation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dgcli.algorithms.base import Loss, Needs, Outputs
+from dgcli.algorithms.hparams import hparam, log10
+from dgcli.algorithms.methods.annealing import Annealed
+
+
+class VREx(Annealed):
+    name, label, paper = "vrex", "VREx", "Krueger et al., 2021"
+    summary = "Penalises the variance of the sources' losses."
+    needs = Needs(sources=2)
+
+    @dataclass(frozen=True)
+    class Hparams:
+        vrex_lambda: float = hparam(10.0, "Weight of the penalty after the switch; 1 before.", log10(-1, 5))
+        vrex_penalty_anneal_iters: int = hparam(500, "The step of that switch.", log10(0, 4))
+
+    hp: Hparams
+
+    def losses(self, out: Outputs) -> dict[str, Loss]:
+        weight = self.annealed(1, self.hp.vrex_lambda, self.hp.vrex_penalty_anneal_iters)
+        return {"penalty": Loss(out.domain_losses().var(correction=0), weight)}

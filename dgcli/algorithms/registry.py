@@ -1,0 +1,71 @@
+"""Finding methods by name, and deciding which combine."""
+
+import importlib
+import pkgutil
+import re
+import typing
+from functools import cache
+from importlib.metadata import entry_points
+from itertools import permutations
+
+from builders.base.errors import UserError
+from builders.base.names import choose
+from builders.base.progress import warn
+from dgcli.algorithms import methods
+from dgcli.algorithms.base import Algorithm, Role
+
+ENTRY_POINTS = "dgcli.algorithms"
+
+_ONLY_ONE = {
+    "update": "each replaces the whole update",
+    "risk": "each decides how the classification loss is weighted",
+    "network": "each changes the forward pass",
+    "prediction": "each changes how predictions are made",
+    "average": "each keeps its own average of the weights",
+}
+
+
+@cache
+def algorithms() -> dict[str, type[Algorithm]]:
+    """Every class with a `name` in `methods/`, and those that other packages offer."""
+    found: dict[str, type[Algorithm]] = {}
+    for module in pkgutil.iter_modules(methods.__path__):
+        for value in vars(importlib.import_module(f"{methods.__name__}.{module.name}")).values():
+            if isinstance(value, type) and issubclass(value, Algorithm) and "name" in vars(value):
+                found[value.name] = value
+    for entry in entry_points(group=ENTRY_POINTS):
+        try:
+            plugin = entry.load()
+            if not issubclass(plugin, Algorithm) or not plugin.label or plugin.name in found:
+                raise TypeError("it is not an Algorithm with a label and a name of its own")
+        except Exception as error:  # somebody else's package must not take every command down
+            warn(f"The method {entry.value} was not loaded: {error}")
+        else:
+            found[plugin.name] = plugin
+    return dict(sorted(found.items()))
+
+
+def parse(text: str) -> list[type[Algorithm]]:
+    """The methods of `ridg+gvrt+swad`, in one fixed order however they were typed."""
+    names = re.findall(r"(?i)erm\+\+(?=\+|$)|[^+]+", text.replace(" ", "")) or [text]
+    chosen = list(dict.fromkeys(algorithms()[choose(name, algorithms(), "algorithm")] for name in names))
+    if len(chosen) > 1:
+        chosen = [method for method in chosen if method.name != "erm"]
+    for first, second in permutations(chosen, 2):
+        if reason := _conflict(first, second):
+            raise UserError(f"{first.label} and {second.label} cannot be combined: {reason}. Choose one of them.")
+    roles = typing.get_args(Role)
+    return sorted(chosen, key=lambda method: (roles.index(method.role), method.needs.texts, method.name))
+
+
+def _conflict(first: type[Algorithm], second: type[Algorithm]) -> str | None:
+    if first.role == second.role:
+        return _ONLY_ONE.get(first.role)
+    if first.transductive and second.transductive:
+        return "each has its own way of looking at the other test images"
+    if first.role == "update":
+        if second.role in ("risk", "penalty", "network") and not first.takes_losses:
+            return f"{first.label} has an update of its own, with no shared forward pass for {second.label} to join"
+        if second.drives_optimizer:
+            return f"{first.label} has an update of its own, and {second.label} needs to switch the optimiser"
+    return None

@@ -1,0 +1,83 @@
+"""`dgcli train`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dgcli.cli import options
+from dgcli.cli.output import percent, print_json, print_line, suggest
+
+
+def command(
+    algo: Annotated[str, typer.Option(help="A method, or several joined by +; see `dgcli list algorithms`.")] = "erm",
+    dataset: Annotated[str | None, typer.Option(help="A prepared dataset. By default, the one prepared last.")] = None,
+    target: Annotated[
+        list[str] | None, typer.Option(help="The domain to hold out (by default the last), or none to train on all.")
+    ] = None,
+    source: Annotated[list[str] | None, typer.Option(help="Train only on these; the others become targets.")] = None,
+    preset: options.Preset = None,
+    backbone: options.Backbone = None,
+    frozen: options.Frozen = None,
+    steps: options.Steps = None,
+    image_size: options.ImageSize = None,
+    batch_size: options.BatchSize = None,
+    trial: Annotated[int, typer.Option(help="Seeds the split into training and validation.")] = 0,
+    draw: Annotated[int, typer.Option(help="Draw the hyper-parameters at random; 0 takes the defaults.")] = 0,
+    seed: options.Seed = None,
+    overrides: options.Overrides = None,
+    track_target: Annotated[
+        bool, typer.Option("--track-target", help="Log target accuracy too, for the leave-one-out and oracle rules.")
+    ] = False,
+    device: options.Device = "auto",
+    workers: Annotated[int | None, typer.Option(help="Threads that load images. It never changes the result.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The run's folder. By default, a new one under runs/.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Train one model, select it on the sources, and score it on the target.
+
+    \b
+    dgcli train --algo ridg
+    dgcli train --algo ridg+swad --dataset pacs --target sketch --preset ridg-paper
+    dgcli train --target none --set lr=1e-3
+
+    The same command again resumes an unfinished run, and reports a finished one.
+    """
+    from dgcli.runs.request import Request
+    from dgcli.training.train import train
+
+    request = Request(
+        algo=algo,
+        dataset=dataset,
+        targets=tuple(target or ()),
+        sources=tuple(source or ()),
+        preset=preset,
+        backbone=backbone,
+        frozen=frozen,
+        steps=steps,
+        image_size=image_size,
+        batch_size=batch_size,
+        trial=trial,
+        draw=draw,
+        seed=seed,
+        overrides=options.parse_overrides(overrides),
+        track_target=track_target,
+    )
+    print_result(train(request, out=out, device=device, workers=workers), as_json)
+
+
+def print_result(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        step = "" if result["selected_step"] is None else f"Selected step {result['selected_step']}. "
+        print_line(f"{step}Validation accuracy on the sources: {percent(result['validation_accuracy'])}%")
+        for name, scores in result["test"].items():
+            extras = [f"macro F1 {percent(scores['macro_f1'])}"]
+            if "worst_region_accuracy" in scores:
+                extras.append(f"worst region {percent(scores['worst_region_accuracy'])}%")
+            extras += [f"{scores['n']:,} images", *["transductive"] * result["transductive"]]
+            print_line(f"Test accuracy on {name}: {percent(scores['accuracy'])}% ({', '.join(extras)})")
+    run = shlex.quote(result["run"])
+    suggest(f"dgcli explain --run {run}" if result["test"] else f"dgcli predict {run} IMAGE")

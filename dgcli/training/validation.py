@@ -1,0 +1,70 @@
+"""Measuring a network on the sources' validation images."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from builders.manifest import Dataset
+from dgcli.data.loader import Inputs
+from dgcli.data.splits import Parts
+from dgcli.inference.metrics import official_score, split_scores
+from dgcli.inference.outputs import predict_all
+from dgcli.models.network import Network
+
+_CENTRE_SAMPLE = 500
+_CHANCE_MARGIN = 0.02
+
+
+class Validator:
+    def __init__(self, dataset: Dataset, inputs: Inputs) -> None:
+        self.dataset, self.inputs = dataset, inputs
+        self.labels, self.domains = np.asarray(dataset.samples.label), np.asarray(dataset.samples.domain)
+
+    def validate(self, network: Network, parts: Parts, rng: np.random.Generator | None = None) -> dict[str, Any]:
+        """The validation keys of a log line. `rng` augments the images."""
+        accuracies, scores, results = {}, [], []
+        for name, indices in parts.items():
+            result = predict_all(
+                network, self.inputs, indices, self.labels, self.domains, rng=rng, sample=_CENTRE_SAMPLE
+            )
+            measured = split_scores(self.dataset, indices, self.labels[indices], result.predicted)
+            accuracies[name] = measured["accuracy"]
+            scores.append(official_score(self.dataset, measured))
+            results.append(result)
+        features, labels = (
+            torch.cat([r.sample_features for r in results]),
+            torch.cat([r.sample_labels for r in results]),
+        )
+        return {
+            "validation": accuracies,
+            "validation_score": float(np.mean(scores)),
+            "validation_loss": float(np.mean([result.loss for result in results])),
+            "centres": centre_distances(features, labels, network.class_weights.detach()),
+        }
+
+    def accuracies(self, network: Network, parts: Parts) -> dict[str, float]:
+        predicted = {
+            n: predict_all(network, self.inputs, i, self.labels, self.domains).predicted for n, i in parts.items()
+        }
+        return {name: float(np.mean(predicted[name] == self.labels[indices])) for name, indices in parts.items()}
+
+    def is_at_chance(self, accuracy: float, parts: Parts) -> bool:
+        """Whether always naming the commonest class would do about as well."""
+        classes = len(self.dataset.classes)
+        shares = [np.bincount(self.labels[indices], minlength=classes) / len(indices) for indices in parts.values()]
+        chance = float(np.mean(shares, 0).max())
+        return accuracy <= chance + _CHANCE_MARGIN * (1 - chance)
+
+
+def centre_distances(features: Tensor, labels: Tensor, weights: Tensor) -> dict[str, float]:
+    """The mean squared distance from a sample to its class's mean, on the scales of RIDG's losses."""
+    members = (labels == labels.unique()[:, None]).to(features.dtype)
+    offsets = features - members.T @ (members @ features / members.sum(1, keepdim=True))
+    variance = offsets.square().mean(0)
+    return {
+        "rationale": (weights.square().mean(0) @ variance).item(),
+        "feature": variance.sum().item(),
+        "logit": (offsets @ weights.T).square().mean().item(),
+    }
