@@ -65,8 +65,8 @@ def _check_address(url: str, several: bool) -> None:
 
 def _address_of(source: Source, url: str, several: bool) -> str:
     parts = urlsplit(url)
-    if not several and not parts.path.endswith("/") and parts.path:
-        return url
+    if not several and (parts.path.strip("/") or parts.query):
+        return url  # even with a last slash, as CodaLab's addresses have
     return parts._replace(path=f"{parts.path.rstrip('/')}/{quote(source.name)}").geturl()
 
 

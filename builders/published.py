@@ -66,6 +66,8 @@ def remove_other_copies(dataset: Dataset) -> None:
     for old in (*dataset.folder.glob(_IMAGES), *dataset.folder.glob(f".{_IMAGES}.*.unpacking")):
         if not dataset.root.resolve().is_relative_to(old.resolve()):
             shutil.rmtree(old, ignore_errors=True)
+    for lock in dataset.folder.glob(f".{_IMAGES}.lock"):
+        lock.unlink()  # nobody waits on it: `prepare` holds the whole folder's lock
 
 
 def compare_counts(label: str, found: Mapping[str, int], published: Mapping[str, int], advice: str = "") -> str:

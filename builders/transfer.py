@@ -103,7 +103,7 @@ def _attempt(url: str, partial: Path, name: str, size: int | None, timeout: floa
                 if not start:
                     partial.unlink(missing_ok=True)
                     write_text(version_file, _version(response))
-                require_space(partial.parent, (total or size or 0) - start, name)
+                require_space(partial.parent, (total or size or 0) - (start or 0), name)
                 _receive(chunks, partial, name, total)
     except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
         raise _explain(error, timeout) from None
@@ -147,7 +147,8 @@ def _drive_address(url: str) -> str | None:
         return None
     elif shared := re.search(r"/file/d/([^/]+)", parts.path):
         query["id"] = shared[1]
-    return f"{DRIVE}?{urlencode({key: query[key] for key in ('id', 'resourcekey') if key in query})}"
+    kept = {key: value for key, value in sorted(query.items()) if key in ("id", "resourcekey")}
+    return f"{DRIVE}?{urlencode(kept)}"
 
 
 def _open(

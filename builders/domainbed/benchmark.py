@@ -47,5 +47,5 @@ def _read(name: str) -> dict[str, Any]:
 
 def benchmark_of(kind: str) -> Benchmark:
     facts = _read("sources.toml")[kind]
-    sources = {key: [source_from(table) for table in facts.pop(key, [])] for key in ("files", "mirror")}
-    return Benchmark(kind, BUILDERS[kind].label, definitions=_read(f"definitions/{kind}.toml"), **facts, **sources)
+    facts |= {key: [source_from(table) for table in facts.get(key, [])] for key in ("files", "mirror")}
+    return Benchmark(kind, BUILDERS[kind].label, definitions=_read(f"definitions/{kind}.toml"), **facts)

@@ -88,11 +88,12 @@ def _places(benchmark: Benchmark, folder: Path) -> dict[str, set[str]]:
 
 
 def _sightings(content: dict[str, Any]) -> list[tuple[str, str, str]]:
-    species = {category["id"]: str(category["name"]) for category in content["categories"]}
+    species = {category["id"]: str(category["name"]).strip() for category in content["categories"]}
     images = {image["id"]: image for image in content["images"]}
     sightings = []
     for annotation in content["annotations"]:
         image = images[annotation["image_id"]]
         name = PurePosixPath(str(image["file_name"]).replace("\\", "/")).name
-        sightings.append((name, f"location_{image['location']}", species[annotation["category_id"]]))
+        location = str(image["location"]).strip().removesuffix(".0")
+        sightings.append((name, f"location_{location}", species[annotation["category_id"]]))
     return sightings

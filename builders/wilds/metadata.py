@@ -24,7 +24,7 @@ class Row:
         )
 
     def number(self, column: str, below: int = 10**9) -> int:
-        text = self.cells[column]
+        text = self.cells[column].removesuffix(".0")
         if not (text.isdecimal() and len(text) < 10 and int(text) < below):
             raise self.wrong(column, f"a whole number from 0 to {below - 1:,}")
         return int(text)
@@ -43,9 +43,11 @@ class Row:
 
 
 def read_rows(path: Path, *columns: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(read_text(path), newline=""), strict=True)
+    text = read_text(path)
+    separator = max(",;\t", key=text[:4096].lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
     try:
-        lines = (cells for cells in reader if any(cells))
+        lines = (cells for cells in reader if any(map(str.strip, cells)))
         header = [name.strip().lower() for name in next(lines, [])]
         if missing := [name for name in columns if name not in header]:
             raise UserError(

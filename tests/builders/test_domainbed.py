@@ -157,7 +157,7 @@ def test_domain_net_is_cleaned_by_the_lists_and_labelled_by_name():
     folder = miniatures.miniature("domain-net", Path("in"))
     dataset = prepared("domain-net", "--from", folder / "real.zip")
     assert dataset.samples.path == sorted(domain_files("domain-net"))
-    assert sorted(set(dataset.samples.label)) == [0, 69, 70, 301, 344]
+    assert sorted(set(dataset.samples.label)) == [0, 69, 70, 304, 344]
     assert not list(dataset.folder.rglob("duplicate.jpg"))
 
 

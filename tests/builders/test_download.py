@@ -93,6 +93,13 @@ def test_a_lasting_fault_is_named_with_the_address_and_the_way_round(server, fau
     assert len(server.requests) == requests
 
 
+def test_a_cut_is_noticed_without_a_length_or_a_checksum(server):
+    url = server.add("bundle/blob/", CONTENT, "chunked-cut", "chunked")
+    [wanted] = with_urls([Source("a.zip", ())], [url])
+    assert fetch(wanted).read_bytes() == CONTENT
+    assert len(server.offsets("bundle/blob/")) == 2
+
+
 def test_a_lasting_stall_is_named(server, monkeypatch):
     monkeypatch.setenv("DGCLI_DOWNLOAD_TIMEOUT", "0.1")
     assert "stalled: nothing came for 0.1 s" in refusal(source(server.add("a.zip", CONTENT, "silent", forever=True)))

@@ -104,9 +104,11 @@ def test_the_published_counts_make_no_variant(published):
     assert prepared("camelyon17").variant == ""
 
 
-def test_metadata_saved_on_windows_gives_the_same_dataset():
+@pytest.mark.parametrize("separator", ",;\t")
+def test_metadata_saved_again_gives_the_same_dataset(separator):
     usual = prepared("camelyon17")
-    text = wilds_files("camelyon17")["metadata.csv"].decode().replace(",004,", ",4,").replace("\n", "\r\n")
+    text = wilds_files("camelyon17")["metadata.csv"].decode().replace(",004,", ",4.0,")
+    text = text.replace(",", separator).replace("\n", "\r\n \r\n")
     root = folder("camelyon17", {"metadata.csv": text.encode("utf-8-sig")}, "other")
     assert prepared("camelyon17", "--from", root).fingerprint == usual.fingerprint
 

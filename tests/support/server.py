@@ -22,6 +22,7 @@ class Server:
     silent    no answer at all
     no-range  the whole file, whatever range was asked for
     no-range-cut  the first half of the file, whatever range was asked for
+    chunked, chunked-cut  the whole file or its first half, with no length announced and no ranges
     html      a quota page with status 200
     corrupt   one byte changed
     """
@@ -88,6 +89,11 @@ class _Handler(BaseHTTPRequestHandler):
                 self._answer(*fault, b"")
             elif isinstance(fault, bytes):
                 self._answer(200, {"Content-Type": "text/html"}, fault)
+            elif fault in ("chunked", "chunked-cut"):
+                content = server.files[name]
+                body = b"%x\r\n%b\r\n0\r\n\r\n" % (len(content), content)
+                self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+                self.wfile.write(body if fault == "chunked" else body[: len(body) // 2])
             elif fault == "silent":
                 server._stall()
             else:
