@@ -28,6 +28,8 @@ class Bird:
 class Flock:
     classes: list[str]
     birds: list[Bird]
+    skipped: int = 0
+    """How many birds --skip-bad left out."""
 
     def first(self, count: int | None) -> "Flock":
         """The birds of the first `count` classes."""

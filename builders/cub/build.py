@@ -15,6 +15,7 @@ from builders.cub.sheet import write_sheet
 from builders.cub.store import Picture, Store, in_threads, inspect
 from builders.download import origin
 from builders.manifest import Dataset
+from builders.messages import counted
 from builders.options import Options
 from builders.styles.models import WHITEBOX_LICENCE, Style
 from builders.styles.weights import Published
@@ -104,7 +105,7 @@ def _load_stylists(styles: dict[str, Style], files: Mapping[Published, Path], de
     from builders.styles.stylist import Stylist, choose_device, one_core_per_call
 
     chosen = choose_device(device)
-    with one_core_per_call():
+    with one_core_per_call():  # WCT measures its painting here
         return {domain: Stylist(style.load(files), chosen) for domain, style in styles.items()}
 
 
@@ -132,17 +133,16 @@ def _check_images(flock: Flock, folders: dict[str, Path], options: Options) -> t
     """The birds whose images all decode, and those images by domain."""
     good, bad = inspect([folder / bird.name for folder in folders.values() for bird in flock.birds], options.size)
     if bad:
-        faults = "\n  ".join([f"{len(bad):,} images cannot be read:", *list(bad.values())[:_LISTED_FAULTS]])
+        faults = "\n  ".join([f"{counted(len(bad), 'image')} cannot be read:", *list(bad.values())[:_LISTED_FAULTS]])
         faults += "\n  ..." if len(bad) > _LISTED_FAULTS else ""
         if not options.skip_bad:
             raise UserError(f"{faults}\nUse a whole copy, or add --skip-bad to go on without those birds.")
         warn(f"{faults}\nThose birds are left out of every domain.")
     birds = [bird for bird in flock.birds if all(folder / bird.name in good for folder in folders.values())]
-    flock = Flock(flock.classes, birds)
-    flock.check_splits()
-    return flock, {
-        domain: {bird.name: good[folder / bird.name] for bird in birds} for domain, folder in folders.items()
-    }
+    usable = Flock(flock.classes, birds, skipped=len(flock.birds) - len(birds))
+    usable.check_splits()
+    pictures = {domain: {bird.name: good[folder / bird.name] for bird in birds} for domain, folder in folders.items()}
+    return usable, pictures
 
 
 def _cuts(flock: Flock, *domains: Pictures) -> list[str]:
@@ -150,8 +150,10 @@ def _cuts(flock: Flock, *domains: Pictures) -> list[str]:
     cuts = []
     if len(flock.classes) != ALL_CLASSES:
         cuts.append(f"{len(flock.classes)} classes")
-    elif len(flock.birds) != ALL_BIRDS:
+    elif len(flock.birds) + flock.skipped != ALL_BIRDS:
         cuts.append(f"{len(flock.birds):,} photos")
+    if flock.skipped:
+        cuts.append(f"{counted(flock.skipped, 'photo')} skipped")
     if shrunk := next((picture for pictures in domains for picture in pictures.values() if picture.shrunk), None):
         cuts.append(f"{min(shrunk.size)} px")
     return cuts

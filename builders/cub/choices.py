@@ -1,6 +1,5 @@
 """What the flags of `prepare cub-dg` ask for, checked before anything is downloaded."""
 
-
 from builders.base.errors import UserError
 from builders.base.names import choose
 from builders.options import Options, flag

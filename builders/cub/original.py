@@ -40,6 +40,8 @@ def _numbered(path: Path) -> dict[int, str]:
                 rows[int(key)] = value
             case _:
                 raise UserError(f"{path}, line {line_number}: {line[:80]!r} is not a new number and a value. {_REMEDY}")
+    if not rows:
+        raise UserError(f"{path} is empty. {_REMEDY}")
     return rows
 
 

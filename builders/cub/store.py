@@ -70,6 +70,8 @@ def inspect(paths: Sequence[Path], short_side: int | None) -> tuple[dict[Path, P
 
 
 class Store:
+    """`images/DOMAIN/class/file` and `recipes/DOMAIN.json` in a dataset's folder, whose lock the caller holds."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.root, self._records = folder, folder / "images", folder / "recipes"
         self.scratch = folder / ".unpacked"

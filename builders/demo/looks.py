@@ -15,6 +15,7 @@ _ROWS, _COLUMNS = np.indices((SIZE, SIZE))
 _DOWN = np.linspace(0, 1, SIZE, dtype=np.float32)[:, None, None]
 _FOLIAGE = [(112, 140, 92), (168, 182, 128), (150, 176, 190), (190, 186, 150), (128, 156, 130)]
 _SKIES = [(176, 222, 246), (255, 226, 178), (206, 238, 208), (250, 212, 220), (220, 212, 246)]
+_PAPER = np.array([0.99, 0.975, 0.94], np.float32)
 _DAB_PATTERNS = 8
 
 
@@ -130,7 +131,7 @@ def paint(figure: Figure, rng: Generator) -> np.ndarray:
     wash = np.clip((0.47 - distance + 0.09 * _clouds(rng, 6)) * 30, 0, 1)
     ground = 255 - (255 - 0.92 * _blend(rng, _SKIES, 0.5 + 0.6 * _clouds(rng, 3))) * (wash + 1.6 * wash * (1 - wash))
     density = 0.9 + 0.12 * _clouds(rng, 9) + 0.05 * _clouds(rng, 48) + 0.22 * figure.edges
-    washed = (255 - (255 - figure.over(ground)) * density) * np.float32([0.99, 0.975, 0.94]) + 4 * _clouds(rng, 64)
+    washed = (255 - (255 - figure.over(ground)) * density) * _PAPER + 4 * _clouds(rng, 64)
     rows, columns = (np.rint(axis + 1.1 * _clouds(rng, 20)[..., 0]).astype(int) for axis in (_ROWS, _COLUMNS))
     return (2 * washed[rows.clip(0, SIZE - 1), columns.clip(0, SIZE - 1)] + washed) / 3
 

@@ -1,0 +1,72 @@
+"""Styling photos of CUB's commonest size, beside the same networks in a plain float32 loop on all cores."""
+
+import copy
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from builders.base.places import usable_cores
+from builders.cub.store import in_threads
+from builders.styles import weights
+from builders.styles.models import LABELS, Style
+from builders.styles.stylist import Stylist, one_core_per_call
+from tests.benchmarks.rows import Row
+from tests.support import birds
+from tests.support.needs import ROOT
+
+
+def networks():
+    """The published weights where they are at hand, and random ones for the rest."""
+    wanted = [file for model in LABELS for file in Style(model).needs()]
+    with tempfile.TemporaryDirectory() as scratch:
+        files = weights.find_files(birds.write_weights(Path(scratch, "weights")), wanted)
+        files |= weights.find_files(ROOT.parent / "shared/weights", wanted)
+        return {model: Style(model).load(files) for model in LABELS}
+
+
+@torch.no_grad()
+def plain_loop(network, photos, device):
+    for photo in photos:
+        levels = torch.from_numpy(np.array(photo)).permute(2, 0, 1)[None].contiguous().to(device).float()
+        Image.fromarray(network(levels)[0].clamp(0, 255).byte().permute(1, 2, 0).cpu().numpy())
+
+
+def as_prepare_does(stylist, photos):
+    batches = stylist.batches(dict(enumerate(photo.size for photo in photos)))
+    with one_core_per_call():
+        list(in_threads(lambda batch: stylist([photos[index] for index in batch]), batches, stylist.threads))
+
+
+def seconds_each(work, photos):
+    work(photos[: len(photos) // 2])  # kernels are chosen at the first call
+    start = time.perf_counter()
+    work(photos)
+    return (time.perf_counter() - start) / len(photos)
+
+
+def compare(model, network, device, photos):
+    plain, stylist = copy.deepcopy(network).to(device), Stylist(copy.deepcopy(network), device)
+    baseline = seconds_each(lambda some: plain_loop(plain, some, device), photos)
+    ours = seconds_each(lambda some: as_prepare_does(stylist, some), photos)
+    work = f"Styling a {photos[0].width}×{photos[0].height} photo: {LABELS[model]}, {device}, {stylist.precision}"
+    target = "1.5×" if device.type == "cpu" else "batched"
+    return Row(work, f"{1000 * ours:.0f} ms", f"{1000 * baseline:.0f} ms", f"{baseline / ours:.1f}×", target)
+
+
+def measure(size=(496, 368)):
+    """The sides are multiples of 16, so that the plain loop needs no padding."""
+    counts = {"cpu": 2 * usable_cores(), **({"cuda": 60} if torch.cuda.is_available() else {})}
+    threads = torch.get_num_threads()
+    torch.set_num_threads(usable_cores())
+    try:
+        return [
+            compare(model, network, torch.device(device), [birds.picture(seed, size) for seed in range(count)])
+            for model, network in networks().items()
+            for device, count in counts.items()
+        ]
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,338 @@
+import json
+import shutil
+import subprocess
+import tarfile
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from builders import download, manifest
+from builders.base.errors import UserError
+from builders.base.files import file_digest
+from builders.cub import build, inputs, original, release
+from builders.cub.birds import SPLITS
+from builders.cub.store import Store, inspect
+from builders.fingerprint import check_unchanged
+from builders.styles import weights
+from tests.support import birds
+from tests.support.cli import command_line, dgcli
+from tests.support.needs import shared
+from tests.support.server import Server
+
+HOME = Path("data/cub-dg")
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("downloads")
+    cub, captions = birds.write_cub(folder), birds.write_captions(folder / "cvpr2016_cub")
+    return SimpleNamespace(
+        cub=cub,
+        captions=captions,
+        cub_archive=birds.pack(cub, folder / original.PHOTOS.name),
+        caption_archive=birds.pack(captions, folder / original.CAPTIONS.name),
+        weights=birds.write_weights(folder / "weights"),
+        painting=birds.write(folder / "painting.png", birds.picture(7)),
+        release=birds.write_release(folder),
+    )
+
+
+@pytest.fixture(autouse=True)
+def server(monkeypatch):
+    """Every download goes to the loopback server, and is checked against what that holds."""
+
+    def fetch_here(source, remedy):
+        if not source.from_user:
+            here = {"size": None, "git_blob": None, "sha256": server.checksums.get(source.name)}
+            source = replace(source, urls=(f"{server.url}/{source.name}",), **here)
+        return download.fetch(source, remedy)
+
+    monkeypatch.setattr(inputs, "fetch", fetch_here)
+    monkeypatch.setattr("builders.styles.models._PAINTING_SIDE", 64)  # most of the time of so small a build
+    monkeypatch.setenv("DGCLI_DOWNLOAD_RETRIES", "0")
+    with Server() as server:
+        server.checksums = {}
+        yield server
+
+
+def publish(server, *paths):
+    for path in paths:
+        server.add(path.name, path)
+        server.checksums[path.name] = file_digest(path)
+
+
+def arguments(files, *more):
+    return ["prepare", "cub-dg", "--from", files.cub, "--captions", files.captions, "--weights", files.weights, *more]
+
+
+def images(folder=HOME, describe=file_digest):
+    root = folder / "images"
+    return {path.relative_to(root).as_posix(): describe(path) for path in root.rglob("*") if path.is_file()}
+
+
+def stamps():
+    return images(describe=lambda path: (path.stat().st_mtime_ns, path.stat().st_ino))
+
+
+@pytest.fixture(scope="module")
+def full_flock(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("metadata")
+    with tarfile.open(shared("data/CUB_200_2011-metadata.tgz")) as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "CUB_200_2011", original.read_flock(folder / "CUB_200_2011")
+
+
+def test_golden_metadata_splits_into_three_equal_stratified_groups(full_flock):
+    root, flock = full_flock
+    assert (len(flock.classes), flock.classes[0]) == (200, "001.Black_footed_Albatross")
+    assert len({bird.name for bird in flock.birds}) == len(flock.birds) == 11_788
+    counts = {"test": 5794, **{f"train{g}": 1598 for g in range(3)}, **{f"valid{g}": 400 for g in range(3)}}
+    assert Counter(bird.split for bird in flock.birds) == counts
+    lists = ((root / name).read_text(encoding="utf-8").split()[1::2] for name in ("images.txt", "train_test_split.txt"))
+    official = {name for name, trains in zip(*lists, strict=True) if trains == "0"}
+    assert {bird.name for bird in flock.birds if bird.split == "test"} == official
+    cells = Counter((bird.label, bird.split) for bird in flock.birds)
+    for split in SPLITS[:-1]:
+        assert {cells[label, split] for label in range(200)} <= ({7, 8} if "train" in split else {1, 2})
+
+
+def test_a_copy_with_fewer_classes_keeps_each_bird_in_its_group(full_flock):
+    root, flock = full_flock
+    cut = birds.copy_of(root, Path("cut"))
+    lines = (root / "images.txt").read_text(encoding="utf-8").splitlines()
+    birds.write(cut / "images.txt", "\n".join(line for line in reversed(lines) if int(line.split()[1][:3]) <= 30))
+    assert set(original.read_flock(cut).birds) == set(flock.first(30).birds)
+
+
+def test_no_flags_downloads_everything_and_builds_four_domains(files, server):
+    publish(server, files.cub_archive, files.caption_archive, *files.weights.iterdir())
+    outcome = dgcli("prepare", "cub-dg", "--json")
+    assert list(outcome.json["domains"].items()) == [("Photo", 12), ("Cartoon", 12), ("Art", 12), ("Paint", 12)]
+    assert outcome.json["classes"] == birds.CLASSES
+    assert "no commercial use" in outcome.err
+    assert sorted(name for name, _ in server.requests) == sorted(server.files)
+
+    dataset = manifest.load(HOME)
+    assert (dataset.protocol, dataset.decoding, dataset.variant) == ("cub-dg", "domainbed", "rebuilt, 3 classes")
+    assert (dataset.class_texts, len(dataset.captions)) == (None, 12)
+    assert sorted(images()) == sorted(dataset.samples.path)
+    assert len(set(images().values())) == 48
+    for index, path in enumerate(dataset.samples.path):
+        domain, name = path.split("/", 1)
+        assert dataset.domains[dataset.samples.domain[index]] == domain
+        assert name.startswith(dataset.classes[dataset.samples.label[index]])
+        assert dataset.captions_of(index) == birds.captions_of(name)
+        assert dataset.samples.split[index] == dataset.samples.split[index % 12]
+        assert (dataset.samples.split[index] == "test") == name.endswith("_0.jpg")
+        with Image.open(dataset.image_path(index)) as made, Image.open(files.cub / "images" / name) as photo:
+            assert made.size == photo.size
+        assert (file_digest(dataset.image_path(index)) == file_digest(files.cub / "images" / name)) == (index < 12)
+    art = dataset.provenance["recipes"]["Art"]
+    assert art["files"] == {"style_monet.pth": file_digest(files.weights / "style_monet.pth")}
+    assert art["precision"] in ("float32", "bfloat16")
+    assert (HOME / "contact-sheet.png").is_file()
+    assert not (HOME / ".unpacked").exists()
+
+
+def test_a_dead_link_under_url_is_named_before_the_photos_are_fetched(files, server):
+    publish(server, files.cub_archive, files.weights / weights.WHITEBOX.source.name)
+    error = dgcli("prepare", "cub-dg", "--url", server.url, status=2).err
+    assert all(words in error for words in (f"{server.url}/style_monet.pth", "404", "--weights"))
+    assert not server.offsets(original.PHOTOS.name)
+
+
+def test_other_options_remake_just_what_they_change(files):
+    dgcli(*arguments(files, "--classes", 2))
+    two = stamps()
+    dgcli(*arguments(files))
+    three = stamps()
+    assert (len(two), len(three)) == (32, 48)
+    assert two.items() <= three.items()
+
+    art = ("--art", "WCT", "--art-style", files.painting)
+    assert "Art was made with another files and model" in dgcli(*arguments(files, *art)).err
+    assert {name for name, stamp in stamps().items() if stamp != three[name]} == {n for n in three if n[:3] == "Art"}
+
+    small = (*art, "--size", 32, "--classes", 2)
+    dgcli(*arguments(files, *small))
+    dgcli(*arguments(files, *small, "--name", "fresh"))
+    assert images() == images(Path("data/fresh"))
+    assert manifest.load(HOME).variant == "rebuilt, 2 classes, 32 px, Art by WCT"
+    assert set(images(describe=lambda path: Image.open(path).size).values()) == {(39, 32), (32, 46)}
+    assert not (HOME / "images/Art" / birds.CLASSES[2]).exists()
+
+
+def test_killed_while_styling_it_goes_on_to_the_same_dataset(files, monkeypatch):
+    monkeypatch.setattr("builders.styles.models._PAINTING_SIDE", 512)  # as in the other process
+    with subprocess.Popen(command_line(*arguments(files)), stderr=subprocess.DEVNULL) as process:
+        while not any(HOME.glob("images/Art/*/*.jpg")) and process.poll() is None:
+            time.sleep(0.002)
+        process.kill()
+    assert not (HOME / manifest.MANIFEST).exists()
+    assert "Cartoon: all 12 images are already there" in dgcli(*arguments(files)).err
+    monkeypatch.setattr("builders.styles.stylist.usable_cores", lambda: 1)
+    dgcli(*arguments(files, "--name", "unbroken"))
+    assert images() == images(Path("data/unbroken"))
+    assert manifest.load(HOME).fingerprint == manifest.load(Path("data/unbroken")).fingerprint
+
+
+def test_the_store_drops_what_another_source_or_precision_made():
+    def reopen(precision):
+        sources = {f"c/{path.name}": picture for path, picture in inspect(paths, None)[0].items()}
+        recipe = store.reopen("Art", {"precision": precision}, sources)
+        missing = sorted(store.missing("Art", sources))
+        store.copy("Art", sources)
+        return recipe["precision"], missing
+
+    store, paths = Store(Path("d")), [birds.write(Path(f"{n}.jpg"), birds.picture(n)) for n in range(2)]
+    assert reopen("float32") == ("float32", ["c/0.jpg", "c/1.jpg"])
+    old_manifest = birds.write(Path("d") / manifest.MANIFEST, "{}")
+    assert reopen("bfloat16") == ("float32", [])
+    assert old_manifest.exists()
+    birds.write(paths[1], birds.picture(9))
+    assert reopen("float32") == ("float32", ["c/1.jpg"])
+    assert not old_manifest.exists()
+    Path("d/images/Art/c/0.jpg").unlink()
+    assert reopen("bfloat16") == ("bfloat16", ["c/0.jpg", "c/1.jpg"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--art", "wtc"), "Did you mean 'wct'"),
+        (("--art", "wct"), "--art wct --art-style FILE"),
+        (("--art", "whitebox"), "Cartoon and Art would be the same"),
+        (("--art-style", "a.png"), "Add --art wct"),
+        (("--art", "wct", "--art-style", "a.png", "--paint-style", "b.png"), "Art and Paint would be the same"),
+        (("--paint-style", "notes.txt"), "notes.txt"),
+        (("--size", 8), "32 pixels or more"),
+        (("--classes", 1), "2 or more"),
+        (("--classes", 4), "more than the 3 classes"),
+        (("--device", "cuda:99"), "cuda:99"),
+        (("--release",), "Leave out --captions, --weights"),
+        (("--weights", "empty"), "Art: style_monet.pth"),
+        (("--captions", "empty"), "no captions for 12 of 12 photos"),
+        (("--captions", "notes.txt"), "neither a folder nor an archive"),
+        (("--from", "empty"), "neither CUB-200-2011's images.txt"),
+    ],
+)
+def test_bad_options_are_refused_before_any_image_is_made(files, flags, message):
+    Path("empty").mkdir()
+    birds.write(Path("notes.txt"), "notes")
+    shutil.copy(birds.write(Path("a.png"), birds.picture(1)), "b.png")
+    assert message in dgcli(*arguments(files, *flags), status=2).err
+    assert not HOME.exists()
+
+
+def test_unreadable_photos_are_listed_together_and_cost_no_earlier_work(files):
+    dgcli(*arguments(files))
+    before = stamps()
+    damaged = birds.copy_of(files.cub, Path("damaged"))
+    first, second = birds.names()[3], birds.names()[7]
+    (damaged / "images" / first).unlink()
+    birds.write(damaged / "images" / second, "no image")
+    error = dgcli(*arguments(files, "--from", damaged, "--size", 32), status=2).err
+    assert all(words in error for words in (Path(first).name, Path(second).name, "--skip-bad"))
+    check_unchanged(manifest.load(HOME))
+
+    dgcli(*arguments(files, "--from", damaged, "--skip-bad"))
+    assert manifest.load(HOME).variant == "rebuilt, 3 classes, 2 photos skipped"
+    assert stamps() == {name: stamp for name, stamp in before.items() if not name.endswith((first, second))}
+
+
+@pytest.mark.parametrize("layout", ["text_c10", "cvpr2016_cub/text_c10", "birds/text", "."])
+def test_captions_are_found_in_every_known_layout_and_cleaned(files, layout):
+    root = birds.copy_of(files.captions / "text_c10", Path("given") / layout)
+    name = birds.names()[0]
+    birds.write((root / name).with_suffix(".txt"), "\ufeffa\ufffd\ufffdbrown bird\r\n\r\nlong\u2028bill\r\n")
+    flock = original.with_captions(original.read_flock(files.cub), Path("given"), Path("given"))
+    expected = {other: tuple(birds.captions_of(other)) for other in birds.names()}
+    assert {bird.name: bird.captions for bird in flock.birds} == {**expected, name: ("a brown bird", "long bill")}
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("images.txt", "1 001.Black_footed_Albatross/", "1 ../", "not of the form class/file"),
+        ("images.txt", "Sooty_Albatross_1", "Sooty_Albatross_2", "twice"),
+        ("images.txt", "\n2 ", "\n1 ", "line 2"),
+        ("classes.txt", "".join(f"{n} {name}\n" for n, name in enumerate(birds.CLASSES, 1)), "", "is empty"),
+        ("image_class_labels.txt", "\n5 2", "\n5 1", "disagree"),
+        ("train_test_split.txt", "\n5 1", "", "image 5"),
+    ],
+)
+def test_damaged_lists_are_named(files, file, old, new, message):
+    root = birds.copy_of(files.cub, Path("cub"))
+    birds.write(root / file, (root / file).read_text(encoding="utf-8").replace(old, new, 1))
+    with pytest.raises(UserError, match=message):
+        original.read_flock(root)
+
+
+@given(st.data())
+def test_any_edit_of_a_list_gives_birds_or_our_own_error(files, data):
+    reader, root = data.draw(st.sampled_from([(original, files.cub), (release, files.release)]))
+    lists = [Path(shutil.copy(path, ".")) for path in sorted(root.glob("*.*"))]
+    path = data.draw(st.sampled_from(lists))
+    content = path.read_bytes()
+    start, cut = data.draw(st.integers(0, len(content))), data.draw(st.integers(0, 9))
+    path.write_bytes(content[:start] + data.draw(st.binary(max_size=4)) + content[start + cut :])
+    try:
+        flock = reader.read_flock(Path())
+    except UserError:
+        return
+    assert all(bird.split in SPLITS and bird.name.startswith(flock.classes[bird.label]) for bird in flock.birds)
+
+
+@pytest.mark.parametrize("route", ["download", "url", "archive", "folder"])
+def test_the_release_keeps_its_own_images_and_splits(files, server, route):
+    archive = birds.pack(files.release, Path(release.ARCHIVE.name))
+    publish(server, archive)
+    flags = {
+        "download": ["--release"],
+        "url": ["--release", "--url", server.add("elsewhere.tgz", archive)],
+        "archive": ["--from", archive],
+        "folder": ["--from", files.release],
+    }
+    dgcli("prepare", "cub-dg", *flags[route])
+    dataset = manifest.load(HOME)
+    check_unchanged(dataset)
+    assert (dataset.classes, len(dataset.samples), dataset.variant) == (birds.CLASSES, 84, "release, 3 classes")
+    assert (dataset.root == files.release) == (route == "folder")
+    for index, path in enumerate(dataset.samples.path):
+        assert file_digest(dataset.image_path(index)) == file_digest(files.release / path)
+        assert dataset.samples.split[index] == SPLITS[int(path[-5])]
+        assert dataset.captions_of(index) == birds.captions_of(path.split("/", 1)[1])
+
+
+def test_only_the_complete_release_has_no_variant(files, monkeypatch):
+    def variant(*flags):
+        dgcli("prepare", "cub-dg", "--from", files.release, *flags)
+        check_unchanged(manifest.load(HOME))
+        return manifest.load(HOME).variant
+
+    monkeypatch.setattr(build, "ALL_CLASSES", 3)
+    assert variant() == "release, 21 photos"
+    monkeypatch.setattr(build, "ALL_BIRDS", 21)
+    assert variant() == variant("--size", 600) == ""
+    assert variant("--classes", 2) == "release, 2 classes"
+    assert variant("--size", 32) == "release, 32 px"
+    assert manifest.load(HOME).image_size == (39, 32)
+
+
+def test_a_release_whose_splits_overlap_is_refused(files):
+    root = birds.copy_of(files.release, Path("release"))
+    splits = json.loads((root / "split.json").read_text(encoding="utf-8"))
+    birds.write(root / "split.json", json.dumps({**splits, "test": [*splits["test"], 0]}))
+    assert "image 0 in both train0 and test" in dgcli("prepare", "cub-dg", "--from", root, status=2).err
+
+
+def test_release_and_rebuild_flags_do_not_mix(files):
+    assert "not the authors' release" in dgcli("prepare", "cub-dg", "--release", "--from", files.cub, status=2).err
+    assert "Leave out --art" in dgcli("prepare", "cub-dg", "--from", files.release, "--art", "cyclegan", status=2).err

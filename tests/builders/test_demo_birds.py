@@ -1,0 +1,75 @@
+import re
+from collections import Counter
+from pathlib import Path
+from random import Random
+
+import numpy as np
+import pytest
+
+from builders import manifest
+from builders.demo import dataset as demo
+from builders.demo.figure import OVERSAMPLING, Part, draw_parts
+from builders.demo.looks import LOOKS, colour_in
+from builders.demo.species import COLOURS, SPECIES, describe, hatch
+from tests.support.cli import dgcli
+
+PARTS = {"crown": Part.CROWN, "crest": Part.CROWN, "wings": Part.WING, "belly": Part.BELLY, "back": Part.BACK}
+
+
+def test_the_demo_is_a_captioned_cub_dg_and_the_same_each_time(monkeypatch):
+    monkeypatch.setattr(demo, "TRAINING_BIRDS", 3)
+    monkeypatch.setattr(demo, "TEST_BIRDS", 1)
+    assert "generated" in dgcli("prepare", "demo").err
+    dgcli("prepare", "demo", "--name", "again")
+    dataset = manifest.load(Path("data/demo"))
+    assert dataset.fingerprint == manifest.load(Path("data/again")).fingerprint
+    assert (dataset.protocol, dataset.variant, dataset.image_size) == ("cub-dg", "generated", (128, 128))
+    assert (dataset.domains, dataset.classes) == (["Photo", "Cartoon", "Art", "Paint"], list(SPECIES))
+    assert Counter(split[:5] for split in dataset.samples.split) == {"train": 48, "valid": 24, "test": 24}
+    assert all(len(set(captions)) == 5 for captions in dataset.captions)
+    assert min(len(caption.split()) for captions in dataset.captions for caption in captions) >= 8
+
+
+@pytest.mark.parametrize("species", SPECIES)
+def test_captions_match_what_was_drawn(species):
+    names, bars = list(COLOURS), set()
+    for seed in range(6):
+        random, rng = Random(seed), np.random.default_rng(seed)
+        plumage = hatch(SPECIES[species], random)
+        parts = draw_parts(plumage, random)
+        figure, text = colour_in(parts, plumage, rng), " ".join(describe(plumage, random))
+        where = np.asarray(parts)[1::OVERSAMPLING, 1::OVERSAMPLING]
+        claims = re.findall(rf"({'|'.join(names)}) ({'|'.join(PARTS)})", text)
+        assert claims
+        for look in LOOKS.values():
+            picture = look(figure, rng)
+            for colour, part in claims:
+                seen = np.median(picture[where == PARTS[part]], axis=0) / (0.84 if part == "wings" else 1)
+                assert names[np.linalg.norm(np.array(list(COLOURS.values())) - seen, axis=1).argmin()] == colour
+        bars.add(barred := bool((where == Part.BAR).any()))
+        assert ("without bars" if barred else "white bars") not in text
+        beak_length = np.ptp(np.nonzero(where == Part.BEAK)[1])
+        assert ("short" if beak_length > 20 else "long") not in text
+    assert bars == {True, False}
+
+
+def test_a_tiny_network_carries_over_to_the_style_it_never_saw():
+    import torch
+    from torch import nn
+
+    def tensors(numbers, domain_of):
+        drawn = [(demo.draw_bird(name, n)[0][domain_of(n)], y) for y, name in enumerate(SPECIES) for n in numbers]
+        pixels = np.stack([np.asarray(image.reduce(4)) for image, _ in drawn])
+        return torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1, torch.tensor([y for _, y in drawn])
+
+    torch.manual_seed(0)
+    x, y = tensors(range(18), lambda number: ("Photo", "Cartoon", "Art")[number % 3])
+    layers = (nn.Conv2d(3, 16, 3, 2), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.ReLU(), nn.AdaptiveMaxPool2d(1))
+    network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(32, len(SPECIES)))
+    optimizer = torch.optim.Adam(network.parameters(), 5e-3)
+    for batch in torch.randint(len(x), (200, 24)):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(network(x[batch]), y[batch]).backward()
+        optimizer.step()
+    x, y = tensors(range(50, 56), lambda _: "Paint")
+    assert (network(x).argmax(1) == y).float().mean() > 0.8
