@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from builders.base.errors import UserError
 from builders.base.limits import CAPTION_CHARACTERS
+from builders.labels import CONTROL_CODES
 from builders.own.rows import Table, delimited_table, headless_table, is_json, json_table, json_values, texts_in
 from builders.text import read_text
 
-_NOISE = re.compile("\\|{3,}|[\x00-\x1f\x7f-\x9f\ufffd\ufeff\u200b\ud800-\udfff]")
+_NOISE = re.compile(CONTROL_CODES.pattern + r"|\|{3,}|[\ufffd\ufeff\u200b\ud800-\udfff]")
 
 
 class Entry(NamedTuple):

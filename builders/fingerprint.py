@@ -109,7 +109,7 @@ def _compare(dataset: Dataset, files: np.ndarray) -> tuple[list[str], list[str]]
 
 
 def _path_key(path: str) -> bytes:
-    return hashlib.sha256(path.encode("utf-8", "surrogatepass")).hexdigest()[:16].encode()
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:16].encode()
 
 
 def _unlisted_images(dataset: Dataset) -> Iterator[str]:

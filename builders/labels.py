@@ -10,9 +10,12 @@ from builders.base.limits import CLASSES
 from builders.base.names import fold
 from builders.base.progress import say, warn
 from builders.messages import some
+from builders.walk import from_file_system
 
 ONLY_DOMAIN = "all"
 """The domain of a dataset that names none."""
+
+CONTROL_CODES = re.compile(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f-\x9f]")
 
 _SPLITS = {
     "train": ("train", "training", "trn", "tr"),
@@ -27,17 +30,17 @@ def split_named(name: str) -> str | None:
 
 
 def composed(name: str) -> str:
-    """macOS stores an accent apart from its letter."""
-    return unicodedata.normalize("NFC", name)
+    """macOS stores an accent apart from its letter, and in an ASCII locale a file name arrives as escaped bytes."""
+    return name if name.isascii() else unicodedata.normalize("NFC", from_file_system(name))
 
 
 def tidy(name: str) -> str:
-    return " ".join(composed(name).split()) or name
+    return " ".join(CONTROL_CODES.sub(" ", composed(name)).split()) or name
 
 
 def loose(name: str) -> str:
     """Equal for `Sea lion` and `sea_lion`, but not for `1.5` and `15`."""
-    return re.sub(r"[-_ ]", " ", tidy(name).casefold())
+    return re.sub(r"[-_ ]", " ", unicodedata.normalize("NFKC", tidy(name)).casefold().removesuffix("."))
 
 
 def unify(pairs: Iterable[tuple[str, str]], what: str) -> dict[str, str]:
@@ -49,11 +52,13 @@ def unify(pairs: Iterable[tuple[str, str]], what: str) -> dict[str, str]:
     alike: dict[str, set[tuple[str, str]]] = defaultdict(set)
     for place, spelling in distinct:
         alike[loose(spelling)].add((place, tidy(spelling)))
-    names, merged, apart = {}, [], []
+    names: dict[str, str] = {}
+    merged: list[str] = []
+    apart: list[str] = []
     for uses in alike.values():
         counts = Counter(spelling for _, spelling in uses)
         shared = len({place for place, _ in uses}) < len(uses)
-        commonest = max(counts, key=lambda spelling: (counts[spelling], spelling))
+        commonest = max(counts, key=lambda spelling: (counts[spelling], -len(spelling), spelling.isascii(), spelling))
         names.update({spelling: spelling if shared else commonest for spelling in counts})
         if len(counts) > 1:
             (apart if shared else merged).append(" / ".join(sorted(counts)))

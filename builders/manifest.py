@@ -10,6 +10,7 @@ from builders.base.errors import UserError
 from builders.base.files import Format, write_text
 from builders.base.names import choose
 from builders.base.places import data_dir
+from builders.walk import from_file_system, to_file_system
 
 MANIFEST = "manifest.json"
 
@@ -88,18 +89,23 @@ def save(dataset: Dataset) -> None:
         root, folder = dataset.root.absolute(), dataset.folder.absolute()  # a link inside the folder moves with it
     content = {key: value for key, value in vars(dataset).items() if key not in ("folder", "samples", "captions")}
     content["root"] = root.relative_to(folder).as_posix() if root.is_relative_to(folder) else str(root)
-    content |= {"samples": vars(dataset.samples), "captions": dataset.captions}
+    content["root"] = from_file_system(content["root"])
+    paths = [path if path.isascii() else from_file_system(path) for path in dataset.samples.path]
+    content |= {"samples": {**vars(dataset.samples), "path": paths}, "captions": dataset.captions}
     write_text(folder / MANIFEST, FORMAT.dumps(content, indent=None) + "\n")
 
 
 def load(folder: Path) -> Dataset:
     content = FORMAT.read(folder / MANIFEST)
     try:
-        content["root"] = _find_root(folder, content["root"], content["provenance"].get("relative_root"))
+        content["root"] = _find_root(
+            folder, to_file_system(content["root"]), content["provenance"].get("relative_root")
+        )
         content["samples"] = Samples(**content["samples"])
         content["image_size"] = content["image_size"] and tuple(content["image_size"])
         dataset = Dataset(folder=folder, **content)
         _check(dataset)
+        dataset.samples.path[:] = (path if path.isascii() else to_file_system(path) for path in dataset.samples.path)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise FORMAT.damaged(folder / MANIFEST, f"unexpected contents: {error}") from None
     for column in (dataset.samples.split or [], *dataset.samples.extra.values()):

@@ -1,6 +1,7 @@
 """Listing a folder tree without the litter that operating systems and editors leave in it."""
 
 import os
+import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -16,6 +17,19 @@ Parts = tuple[str, ...]
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS)
+
+
+def from_file_system(name: str) -> str:
+    """The UTF-8 reading of a name that an ASCII locale could not decode; any other name as it is."""
+    try:
+        return name.encode("utf-8", "surrogateescape").decode()
+    except UnicodeError:
+        return name
+
+
+def to_file_system(name: str) -> str:
+    """The form of a stored name that opens its file in this locale."""
+    return os.fsdecode(name.encode("utf-8", "surrogateescape")) if sys.getfilesystemencoding() == "ascii" else name
 
 
 def entries(folder: Path) -> tuple[list[str], list[str]]:

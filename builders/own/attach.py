@@ -30,7 +30,7 @@ class _Names:
         self._paths = dataset.samples.path
         self._exact = {path: index for index, path in enumerate(self._paths)}
         self._deepest = 1 + max(path.count("/") for path in self._paths)
-        self._endings: dict[int, dict[str, list[int]]] = {}
+        self._endings: dict[tuple[int, bool], dict[str, list[int]]] = {}
         self._classes = {loose(name): label for label, name in enumerate(dataset.classes)}
         self._spelt = {name: label for label, name in enumerate(dataset.classes)}
 
@@ -43,21 +43,22 @@ class _Names:
             return [self._exact[name]]
         parts = _parts(re.sub(r"(?<=\w)#\d+$", "", name) if is_image(name.rpartition("#")[0]) else name)
         for depth in range(min(len(parts), self._deepest), 0, -1):
-            found = self._ending(depth).get(_without_extension("/".join(parts[-depth:])), [])
-            if depth < len(parts):
-                found = [index for index in found if self._paths[index].count("/") + 1 == depth]
+            endings = self._ending(depth, whole=depth < len(parts))
+            found = endings.get(_without_extension("/".join(parts[-depth:])), [])
             if len(found) > 1:
                 found = [index for index in found if _parts(self._paths[index])[-1] == parts[-1]] or found
             if found:
                 return found
         return []
 
-    def _ending(self, depth: int) -> dict[str, list[int]]:
-        if depth not in self._endings:
-            self._endings[depth] = defaultdict(list)
+    def _ending(self, depth: int, *, whole: bool) -> dict[str, list[int]]:
+        """Images by the last `depth` parts of their paths; if `whole`, only those with no more parts than that."""
+        if (depth, whole) not in self._endings:
+            endings = self._endings[depth, whole] = defaultdict(list)
             for index, path in enumerate(self._paths):
-                self._endings[depth][_without_extension("/".join(_parts(path)[-depth:]))].append(index)
-        return self._endings[depth]
+                if not whole or path.count("/") + 1 == depth:
+                    endings[_without_extension("/".join(_parts(path)[-depth:]))].append(index)
+        return self._endings[depth, whole]
 
     def knows(self, name: str) -> bool:
         return self.label(name) is not None or bool(self.images(name))
@@ -136,7 +137,8 @@ def _mostly_classes(entries: list[Entry], names: _Names) -> bool:
 def _per_image(dataset: Dataset, entries: list[Entry], names: _Names, origin: Path) -> Dataset:
     samples = dataset.samples
     captions: dict[int, list[str]] = defaultdict(list)
-    unknown, shared = {}, {}
+    unknown: dict[str, bool] = {}
+    shared: dict[str, bool] = {}
     for name, texts in entries:
         found = names.images(name)
         if len({samples.label[i] for i in found}) > 1 or len({samples.domain[i] for i in found}) < len(found):
@@ -150,7 +152,8 @@ def _per_image(dataset: Dataset, entries: list[Entry], names: _Names, origin: Pa
             captions[index] += texts
     if not any(captions.values()):
         raise UserError(
-            f"{origin} has no caption for any image or class of {dataset.name}. It names "
+            f"{origin} has no caption for any image or class of {dataset.name}: its texts are empty, or its names "
+            "do not match. It names "
             f"{some([entry.name for entry in entries], 3) or 'nothing'}, "
             f"while the images have paths like {samples.path[0]}."
         )

@@ -25,6 +25,7 @@ FORMS = {
     "paths from the current folder": ("else/where.csv", lambda: plain(ROWS)),
     "path case": ("table.csv", lambda: plain(ROWS).replace("images/", "./Images/").replace(".png", ".PNG")),
     "label case": ("table.csv", lambda: plain(ROWS).replace(",cat,art", ",Cat,art")),
+    "typing slips": ("table.csv", lambda: plain(ROWS).replace(",art\n", ",ａｒｔ.\n", 1)),
     "accents stored apart": ("table.csv", lambda: unicodedata.normalize("NFD", plain(ROWS))),
 }
 

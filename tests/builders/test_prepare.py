@@ -206,6 +206,18 @@ def test_limits_hold_under_a_cap_on_memory_and_time(limit):
     assert limit in dgcli_process("prepare", "folder", "--from", table, status=2, **capped(AS=2**30, CPU=20)).err
 
 
+@pytest.mark.parametrize("source", ["images", "table.csv"])
+def test_accents_survive_an_ascii_locale(source):
+    make_images()
+    write("table.csv", "\n".join(["path,domain,label", *(f"images/{p},{','.join(p.split('/')[:2])}" for p in PATHS)]))
+    plain = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    dgcli_process("prepare", "folder", "--from", source, "--name", "ascii", env=plain)
+    assert load("ascii").fingerprint == prepared(source).fingerprint
+    check_unchanged(load("ascii"))
+    script = "from builders import fingerprint as f, manifest as m; f.check_unchanged(m.load(m.locate('mine')))"
+    subprocess.run([sys.executable, "-c", script], env=plain, check=True)
+
+
 def test_preparing_does_not_import_torch():
     script = "import sys, builders.prepare as p; p.prepare('folder', p.Options(p.Path('images'))); print(*sys.modules)"
     make_images()
