@@ -53,11 +53,14 @@ def protocol_notes(report: Report, rows: Sequence[Row]) -> list[str]:
     spread = "Mean ± standard error over n trials" if _has_errors(rows) else "One trial, so no standard error"
     notes = [f"{spread}; selected by {RULES[report.selection]}."]
     for group in grouped(rows, lambda row: row.setup.preset):
-        setup = group[0].setup
-        values = {name: setup.settings[name] for name in _HEADLINE_SETTINGS if name in setup.settings}
-        values |= setup.overrides
-        if shared := {name: value for name, value in values.items() if all(name not in row.differs for row in group)}:
-            notes.append(f"{setup.preset}: {assignments(shared)}.")
+        unlabelled = {
+            name: value
+            for row in group
+            for name, value in (row.setup.settings | row.setup.overrides).items()
+            if name not in row.differs and (name in _HEADLINE_SETTINGS or name in row.setup.overrides)
+        }
+        if unlabelled:
+            notes.append(f"{group[0].setup.preset}: {assignments(unlabelled)}.")
     notes += [f"Data: {variant}" for variant in dict.fromkeys(row.setup.data.variant for row in rows) if variant]
     if any(place for row in rows for _, (_, place) in row.picks):
         notes.append("Runs that differ only in their seed count as further trials.")

@@ -20,10 +20,10 @@ def baseline_for(row: Row, rows: Sequence[Row], algorithm: str = "erm") -> Row |
         theirs = other.setup
         if theirs.algorithm != algorithm or not any(other.scores.values()):
             continue
-        known = other.entries[0].hparams.keys() | theirs.settings.keys() | theirs.overrides.keys()
+        known = other.entries[0].hparams.keys() | theirs.training.keys() | theirs.overrides.keys()
         overrides = {name: value for name, value in ours.overrides.items() if name in known}
         same_task = (ours.data, ours.preset, ours.sources) == (theirs.data, theirs.preset, theirs.sources)
-        if same_task and ours.settings == theirs.settings and overrides == theirs.overrides:
+        if same_task and ours.training == theirs.training and overrides == theirs.overrides:
             return other
     return None
 

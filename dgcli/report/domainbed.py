@@ -66,8 +66,10 @@ def _attempts(records: list[Record]) -> list[list[Record]]:
     attempts: list[list[Record]] = []
     for record in records:
         last = attempts[-1][-1] if attempts else None
-        if last is None or record["step"] <= last["step"] or record["args"] != last["args"]:
+        if last is None or record["step"] <= last["step"]:
             attempts.append([])
+        elif record["args"] != last["args"]:
+            raise ValueError(f"its args change in the middle of a run, at step {record['step']}")
         attempts[-1].append(record)
     furthest = sorted(attempts, key=lambda attempt: attempt[-1]["step"])
     return list({_command(attempt[0]["args"]): attempt for attempt in furthest}.values())

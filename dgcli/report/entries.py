@@ -54,6 +54,11 @@ class Setup:
     def key(self) -> tuple[Data, str, str, str, tuple[str, ...]]:
         return self.data, self.algorithm, self.preset, canonical([self.settings, self.overrides]), self.sources
 
+    @cached_property
+    def training(self) -> dict[str, Any]:
+        """The settings that bear on accuracy."""
+        return {name: value for name, value in self.settings.items() if name != "refit_generator"}
+
 
 class Step(NamedTuple):
     """One evaluation."""

@@ -122,7 +122,7 @@ def training_curves(curves: dict[str, dict[str, list[Step]]], names: Sequence[st
 
 def hparam_scatter(entries: Sequence[Entry], names: Sequence[str]) -> str:
     figure, panels = _panels(names)
-    targets = list(dict.fromkeys(entry.targets for entry in entries))
+    targets = sorted({entry.targets for entry in entries})
     handles = {}
     for axes, name in zip(panels, names, strict=True):
         for place, target in enumerate(targets):

@@ -49,9 +49,9 @@ def _started(run: Run, selection: str) -> Entry:
     # Two targets without tracking are somebody's own split, which deserves a row.
     for_selection = bool(request.get("track_target")) or selection == "leave-one-out"
     pair = len(targets) == 2 and not request.get("sources") and for_selection
-    settings = dict(record["settings"])
-    if data.protocol == "wilds" and "steps" not in record["overrides"]:
-        settings.pop("steps", None)  # follows from the epochs and the drawn batch size
+    # On WILDS these follow from the epochs and the batch size, which a draw may change.
+    derived = {"steps", "eval_every"} - record["overrides"].keys() if data.protocol == "wilds" else set()
+    settings = {name: value for name, value in record["settings"].items() if name not in derived}
     setup = Setup(
         data,
         record["algorithm"],

@@ -16,7 +16,7 @@ from dgcli.report import figures
 from dgcli.report.entries import Entry, Step
 from dgcli.report.explanations import winning_entries
 from dgcli.report.own_runs import read_steps
-from dgcli.report.rows import Row
+from dgcli.report.rows import Row, matrices_of
 from dgcli.report.sheet import counted, plain
 from dgcli.report.statistics import mean
 from dgcli.runs.folder import Run
@@ -50,26 +50,45 @@ class Pictures:
 def pictures_of(rows: Sequence[Row]) -> Pictures:
     """The pictures of one dataset."""
     scored = [row for row in rows if row.picks]
-    ranked = sorted(scored, key=lambda row: -mean(score for by in row.scores.values() for score in by.values()))
-    kept = set(sorted(ranked, key=lambda row: row is not scored[0])[: len(figures.COLOURS)])
+    if not scored:
+        return Pictures()
     several_presets = len({row.setup.preset for row in scored}) > 1
 
     def name(row: Row) -> str:
         return plain(f"{row.label}, {row.setup.preset}" if several_presets else row.label)
 
-    shown, pictures = {name(row): row for row in scored if row in kept}, Pictures()
-    if not shown:
-        return pictures
-    domains = dict.fromkeys(target for row in kept for target in rows[0].setup.data.columns + row.targets)
-    targets = [target for target in domains if any(row.cell(target).n for row in kept)][:_TARGETS]
-    cut = f" The first row and the best others are drawn, {len(kept)} of {len(scored)}." * (len(scored) > len(kept))
+    usual = [row for row in scored if not row.single_source]
+    ranked, pictures = _ranked(scored), Pictures()
+    targets = list(dict.fromkeys(target for row in scored for target in row.cells))
+    targets = [target for target in targets if any(row.cell(target).n for row in scored)][:_TARGETS]
     with figures.page_style():
-        pictures.bars = Picture(figures.domain_bars(shown, targets), f"By target domain, with standard errors.{cut}")
-        pictures.curves = _curves(shown, targets)
+        pictures.bars = _bars(usual or matrices_of(scored), targets, name)
+        pictures.curves = _curves({name(row): row for row in _leading(usual or scored)}, targets)
         pictures.searches = list(islice(_searches(ranked, name), _SEARCHES))
         pictures.confusions = list(islice(_confusions(ranked, targets, name), _CONFUSIONS))
     _add_explanations(pictures, ranked, name)
     return pictures
+
+
+def _ranked(rows: Sequence[Row]) -> list[Row]:
+    scores = {row: [score for by in row.scores.values() for score in by.values()] for row in rows}
+    return sorted(rows, key=lambda row: -mean(scores[row] or [0]))
+
+
+def _leading(rows: Sequence[Row]) -> list[Row]:
+    """The first row, which is ERM where there is one, and the best of the rest, in their order."""
+    best = _ranked(rows[1:])[: len(figures.COLOURS) - 1]
+    return [rows[0], *(row for row in rows if row in best)]
+
+
+def _bars(rows: Sequence[Row], targets: Sequence[str], name: Callable[[Row], str]) -> Picture:
+    kept = _leading(rows)
+    caption = "By target domain, with standard errors where there are several trials."
+    if kept[0].parts:
+        caption += " Averaged over single sources."
+    if len(kept) < len(rows):
+        caption += f" The first row and the best others are drawn, {len(kept)} of {len(rows)}."
+    return Picture(figures.domain_bars({name(row): row for row in kept}, targets), caption)
 
 
 @contextmanager

@@ -59,15 +59,19 @@ def published_for(row: Row, selection: str) -> list[Published]:
 
 def _published(row: Row, selection: str, table: dict[str, Any], line: dict[str, Any]) -> Published:
     names = table.get("metrics", row.setup.data.domains)
-    cells = {name: Cell(*pair, table["trials"]) for name, pair in zip(names, line["cells"], strict=False) if pair}
+    cells = {name: _cell(pair, table) for name, pair in zip(names, line["cells"], strict=False) if pair}
     variation = line.get("variation", {})
     reasons = [
         *_method_reasons(row, table),
         *_training_reasons(row, table, variation),
         *_protocol_reasons(row, selection, table),
     ]
-    average = Cell(*line["average"], table["trials"])
+    average = _cell(line["average"], table)
     return Published(table["paper"], table["table"], variation, cells, average, line.get("explanation"), reasons)
+
+
+def _cell(pair: list[float], table: dict[str, Any]) -> Cell:
+    return Cell(pair[0], pair[1], table["trials"])
 
 
 def _method_reasons(row: Row, table: dict[str, Any]) -> Iterator[str]:

@@ -127,14 +127,16 @@ def label_rows(rows: Sequence[Row]) -> None:
 
 
 def _label_settings(rows: Sequence[Row]) -> None:
-    """A row shows what its flags changed, and any other setting on which the rows without such flags disagree."""
-    described = [row.setup.settings | row.setup.overrides for row in rows]
-    for name in sorted({name for values in described for name in values}):
-        flagged = [name in row.setup.overrides for row in rows]
-        texts = [canonical(values.get(name)) for values in described]
-        if len(set(zip(flagged, texts, strict=True))) == 1:
+    """A row shows what its flags changed, and any setting in which it departs from the plainest rows."""
+    plainness = {row: (len(row.setup.overrides), row.setup.algorithm != "erm") for row in rows}
+    least = min(plainness.values())
+    described = {row: row.setup.training | row.setup.overrides for row in rows}
+    for name in sorted({name for values in described.values() for name in values}):
+        states = {row: (name in row.setup.overrides, canonical(described[row].get(name))) for row in rows}
+        if len(set(states.values())) == 1:
             continue
-        unflagged = {text for text, flag in zip(texts, flagged, strict=True) if not flag}
-        for row, values, flag in zip(rows, described, flagged, strict=True):
-            if name in values and (flag or len(unflagged) > 1):
-                row.differs[name] = values[name]
+        usual = {states[row] for row in rows if plainness[row] == least and name not in row.setup.overrides}
+        usual = usual or {state for state in states.values() if not state[0]}
+        for row in rows:
+            if name in described[row] and usual != {states[row]}:
+                row.differs[name] = described[row][name]

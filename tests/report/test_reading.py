@@ -138,6 +138,11 @@ def test_records_that_are_not_domainbeds_are_refused(record):
     assert "results.jsonl is not as DomainBed writes it" in dgcli("report", status=2).err
 
 
+def test_args_that_change_within_a_run_are_refused():
+    write_domainbed("runs/odd", [domainbed_record(0, 0.5, 0.5), domainbed_record(300, 0.5, 0.5, algorithm="erm")])
+    assert "args change in the middle of a run, at step 300" in dgcli("report", status=2).err
+
+
 def test_report_imports_no_torch():
     write_run()
     code = (

@@ -51,6 +51,15 @@ def test_copies_of_a_dataset_and_settings_without_a_flag_are_told_apart():
     }
 
 
+def test_a_methods_own_settings_label_that_method_alone():
+    write_run(0.5, settings={"refit_generator": False})
+    write_run(0.6, algorithm="gvrt", settings={"refit_generator": True})
+    write_run(0.7, algorithm="arm-bn", settings={"refit_generator": False, "freeze_bn": False})
+    rows = by_label(report()["rows"])
+    assert list(rows) == ["ERM", "ARM-BN (freeze_bn=false)", "GVRT"]
+    assert [row["versus_erm"] and row["versus_erm"]["mean"] for row in rows.values()] == [None, None, 10]
+
+
 def test_transductive_and_oracle_results_are_labelled():
     write_run(algorithm="arm", record={"transductive": True})
     assert "ARM (transductive)" in dgcli("report").out
@@ -115,7 +124,8 @@ def test_wilds_reports_its_official_metric_whatever_the_derived_steps():
     data = dataset("fmow", protocol="wilds", domains=["2002", "2003"])
     for draw, (validation, worst) in enumerate([(0.5, 0.35), (0.4, 0.2)]):
         scores = {"test": {"accuracy": 0.55, "worst_region_accuracy": worst}}
-        write_run(scores, validation, data=data, target="test", draw=draw, settings={"steps": 100 + draw})
+        derived = {"steps": 100 + draw, "eval_every": 10 + draw}
+        write_run(scores, validation, data=data, target="test", draw=draw, settings=derived)
     (row,) = report()["rows"]
     assert (row["metric"], row["average"]) == ("worst_region_accuracy", 35)
     assert [one["mean"] for one in row["metrics"]] == pytest.approx([35, 55])
