@@ -1,0 +1,145 @@
+"""`dgcli sweep`"""
+
+import shlex
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from builders.base.errors import DgcliError, UserError
+from builders.base.names import choose
+from dgcli.cli import options
+from dgcli.cli.output import print_json, print_line, print_table, suggest
+
+if TYPE_CHECKING:
+    from dgcli.sweep.sweep import Executor, Outcome
+
+_NAMED_FAILURES = 5
+Names = list[str] | None
+
+
+def command(
+    file: Annotated[str | None, typer.Argument(help="A TOML file, or a name from `dgcli list sweeps`.")] = None,
+    algo: Annotated[Names, typer.Option(help="Methods, with commas or repeated. Default: erm.")] = None,
+    dataset: Annotated[Names, typer.Option(help="Prepared datasets. Default: the one prepared last.")] = None,
+    target: Annotated[Names, typer.Option(help="Domains to hold out in turn. Default: all.")] = None,
+    source: Annotated[Names, typer.Option(help="Train on just these domains.")] = None,
+    single_source: Annotated[
+        bool | None, typer.Option("--single-source/--multi-source", help="Train on each domain alone.")
+    ] = None,
+    draws: Annotated[
+        int | None, typer.Option(help="Hyper-parameter draws; the first is the defaults. Default: 1.")
+    ] = None,
+    trials: Annotated[int | None, typer.Option(help="Repeats with another split and seed. Default: 3.")] = None,
+    grid: Annotated[Names, typer.Option(metavar="KEY=A,B", help="A row for each value; repeat to cross.")] = None,
+    selection: Annotated[str | None, typer.Option(help="training-domain (default), leave-one-out or oracle.")] = None,
+    preset: options.Preset = None,
+    backbone: options.Backbone = None,
+    frozen: options.Frozen = None,
+    steps: options.Steps = None,
+    image_size: options.ImageSize = None,
+    batch_size: options.BatchSize = None,
+    seed: options.Seed = None,
+    overrides: options.Overrides = None,
+    keep: Annotated[str | None, typer.Option(help="Whose models stay: winners (default) or all.")] = None,
+    explain: Annotated[bool | None, typer.Option("--explain/--no-explain", help="Explain the winning runs.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Default: runs/sweep, or runs/ and the file's name.")] = None,
+    executor: Annotated[str, typer.Option(help="local or slurm.")] = "local",
+    device: options.Device = "auto",
+    parallel: Annotated[int | None, typer.Option(help="Jobs at once: per GPU, on the CPU, or per Slurm array.")] = None,
+    partition: Annotated[str | None, typer.Option(help="Slurm: the partition.")] = None,
+    minutes: Annotated[
+        int | None, typer.Option("--time", help="Slurm: minutes before a requeue. Default: 240.")
+    ] = None,
+    gpus: Annotated[int | None, typer.Option(help="Slurm: GPUs for a job, 1 (default) or 0.")] = None,
+    cpus: Annotated[int | None, typer.Option(help="Slurm: cores for a job. Default: 8.")] = None,
+    memory: Annotated[str | None, typer.Option(help="Slurm: memory for a job. Default: 32G.")] = None,
+    queue_size: Annotated[int | None, typer.Option(help="Slurm: most jobs in the queue. Default: 1000.")] = None,
+    sbatch: Annotated[Names, typer.Option(metavar="KEY=VALUE", help="Slurm: any other sbatch option.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and count the jobs; write nothing.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Train every combination of methods, held-out domains, draws and trials.
+
+    \b
+    dgcli sweep --algo erm,ridg
+    dgcli sweep --algo gvrt --grid lambda_align=0.1,1 --grid lambda_expl=0.1,1
+    dgcli sweep ridg-table1 --dataset pacs --executor slurm --partition gpu
+
+    The same command again runs only what is unfinished.
+    """
+    from dgcli.sweep.spec import parse_spec
+    from dgcli.sweep.sweep import sweep
+
+    names = {"algo": algo, "dataset": dataset, "target": target, "source": source}
+    flags = {
+        **{key: list(options.split_names(value)) for key, value in names.items()},
+        **{"single_source": single_source, "draws": draws, "trials": trials, "selection": selection},
+        **{"preset": preset, "backbone": backbone, "frozen": frozen, "steps": steps, "image_size": image_size},
+        **{"batch_size": batch_size, "seed": seed, "keep": keep, "explain": explain},
+        **{"set": options.parse_overrides(overrides), "grid": _parse_grid(grid or [])},
+    }
+    slurm = {"partition": partition, "time": minutes, "gpus": gpus, "cpus": cpus, "memory": memory}
+    chosen = _executor(executor, device, parallel, {**slurm, "queue_size": queue_size, "sbatch": sbatch or None})
+    outcome = sweep(parse_spec(flags, "the flags"), file=file, out=out, executor=chosen, dry_run=dry_run)
+    _print(outcome, as_json)
+    if dry_run:
+        suggest("the same command without --dry-run")
+        return
+    if outcome.done:
+        rule = "" if outcome.selection == "training-domain" else f" --selection {outcome.selection}"
+        suggest(f"dgcli report {shlex.quote(str(outcome.folder))}{rule}")
+    if outcome.failures:
+        raise DgcliError(_causes(outcome.failures))
+
+
+def _parse_grid(entries: list[str]) -> dict[str, str]:
+    grid: dict[str, str] = {}
+    for entry in entries:
+        key, _, values = (part.strip() for part in entry.partition("="))
+        if not key or not values:
+            raise UserError(f"--grid {entry!r} is not of the form KEY=A,B. For example: --grid lr=1e-4,1e-3")
+        grid[key] = f"{grid.get(key, '')},{values}"
+    return grid
+
+
+def _executor(name: str, device: str, parallel: int | None, slurm: dict[str, Any]) -> "Executor":
+    given = {key: value for key, value in slurm.items() if value is not None}
+    if choose(name, ("local", "slurm"), "executor") == "local":
+        from dgcli.sweep.local import Local
+
+        if given:
+            raise UserError(f"--{next(iter(given)).replace('_', '-')} applies only with --executor slurm.")
+        return Local(device, parallel)
+    from dgcli.sweep.slurm import Slurm
+
+    if device != "auto":
+        raise UserError("Slurm chooses the device. In place of --device, give --gpus 1 or --gpus 0.")
+    return Slurm(parallel=parallel, **given)
+
+
+def _print(outcome: "Outcome", as_json: bool) -> None:
+    jobs = Counter(job.row for job in outcome.jobs)
+    done = Counter(job.row for job in outcome.jobs if job.folder in outcome.done)
+    failed = Counter(job.row for job in outcome.jobs if job.folder in outcome.failures)
+    rows = [{"row": row, "jobs": jobs[row], "done": done[row], "failed": failed[row]} for row in jobs]
+    totals = {"jobs": jobs.total(), "done": done.total(), "failed": len(outcome.failures)}
+    if as_json:
+        failures = [{"job": job, "error": cause} for job, cause in outcome.failures.items()]
+        print_json({"sweep": str(outcome.folder), **totals, "rows": rows, "failures": failures})
+    else:
+        print_table(["Row", "Jobs", "Done", "Failed"], [list(row.values()) for row in rows])
+        print_line("{jobs:,} jobs: {done:,} done, {failed:,} failed".format(**totals))
+
+
+def _causes(failures: dict[str, str]) -> str:
+    jobs_by_cause = defaultdict(list)
+    for job, cause in failures.items():
+        jobs_by_cause[cause].append(job)
+    lines = [f"{len(failures):,} of the jobs failed."]
+    for cause, jobs in jobs_by_cause.items():
+        lines += [cause, *(f"  {job}" for job in jobs[:_NAMED_FAILURES])]
+        if len(jobs) > _NAMED_FAILURES:
+            lines.append(f"  and {len(jobs) - _NAMED_FAILURES:,} more, which --json lists")
+    return "\n".join(lines)

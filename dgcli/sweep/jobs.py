@@ -1,0 +1,115 @@
+"""From what was asked for to a list of checked jobs. Nothing is written here."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from builders import manifest
+from builders.base.errors import UserError
+from builders.base.files import digest_of
+from builders.base.names import find, slug
+from builders.base.places import data_dir
+from builders.manifest import Dataset
+from dgcli.runs.recipe import resolve, setting_names
+from dgcli.runs.request import Request
+from dgcli.runs.values import FLAGS
+from dgcli.sweep.spec import Variant
+from dgcli.sweep.splits import Split, splits_of
+
+
+@dataclass(frozen=True)
+class Job:
+    row: str
+    """The dataset's folder, and in it that of the method with its settings."""
+    split: str
+    request: Request
+    frozen: bool
+    pair: bool
+    """Serves only the leave-one-out rule."""
+
+    @property
+    def folder(self) -> str:
+        return f"{self.row}/{self.split}/trial{self.request.trial}-draw{self.request.draw}"
+
+
+class Jobs(NamedTuple):
+    jobs: list[Job]
+    datasets: dict[str, Dataset]
+    """By the name that requests use."""
+
+
+def list_jobs(variants: list[Variant], selection: str, default_preset: Callable[[Dataset], str]) -> Jobs:
+    """A row's trial finishes before the next begins, so that early results are whole and losers are known early."""
+    located = _locate([name for variant in variants for name in variant.dataset or [""]])
+    datasets = {name: manifest.load(folder) for name, folder in dict(located.values()).items()}
+    jobs: dict[str, Job] = {}
+    for variant in variants:
+        chosen = {located[name][0]: datasets[located[name][0]] for name in variant.dataset or [""]}
+        all_domains = [domain for dataset in chosen.values() for domain in dataset.domains]
+        for name, dataset in chosen.items():
+            base = Request(
+                dataset=name,
+                preset=variant.preset or default_preset(dataset),
+                seed=variant.seed,
+                track_target=selection != "training-domain",
+            )
+            splits = splits_of(variant, dataset, selection, all_domains)
+            for request in _rows(variant, base):
+                firsts = [_checked(request, dataset, split, variant) for split in splits]
+                for job in _repeated(firsts, variant):
+                    jobs.setdefault(job.folder, job)
+    return Jobs(sorted(jobs.values(), key=lambda job: (job.request.dataset, job.request.trial)), datasets)
+
+
+def _locate(names: list[str]) -> dict[str, tuple[str, Path]]:
+    """Each dataset's folder, with its own name if that finds it and otherwise its path."""
+    located, problems = {}, {}
+    for name in dict.fromkeys(names):
+        try:
+            folder = manifest.locate(name or None)
+            located[name] = (folder.name if folder.parent == data_dir() else str(folder), folder)
+        except UserError as error:
+            problems[name] = error
+    if problems:
+        first, *others = problems
+        also = f" Also not prepared: {', '.join(others)}. --dataset runs a part of a sweep." if others else ""
+        raise UserError(f"{problems[first]}{also}")
+    return located
+
+
+def _rows(variant: Variant, base: Request) -> Iterator[Request]:
+    for algo in variant.algo:
+        known = setting_names(algo)
+        grid = {name: values for key, values in variant.grid.items() if (name := find(key, known))}
+        for values in itertools.product(*grid.values()):
+            yield replace(base, algo=algo, overrides=dict(zip(grid, values, strict=True)))
+
+
+def _checked(request: Request, dataset: Dataset, split: Split, variant: Variant) -> Job:
+    request = replace(request, targets=split.targets, sources=split.sources)
+    try:
+        # The preset is already chosen, and nothing else depends on the device.
+        recipe = resolve(request, dataset, gpu=False)
+        if variant.draws != 1:
+            resolve(replace(request, draw=1), dataset, gpu=False)
+    except UserError as error:
+        held_out = f" without {' and '.join(split.targets)}" if split.targets else ""
+        raise UserError(f"{request.algo} on {dataset.name}{held_out}: {error}") from None
+    row = f"{slug(dataset.name)}/{_row_name(recipe.algorithm, recipe.preset, recipe.overrides, request.seed)}"
+    pair = len(split.targets) == 2 and not split.sources
+    return Job(row, split.folder(dataset.domains), request, recipe.settings.frozen, pair)
+
+
+def _row_name(algorithm: str, preset: str, fixed: dict[str, Any], seed: int | None) -> str:
+    """Other settings get another folder; the same ones, however they were spelt, get the same."""
+    if not fixed and seed is None:
+        return slug(f"{algorithm} {preset}")
+    shown = [f"{key} {value}" for key, value in sorted(fixed.items()) if key not in FLAGS]
+    return f"{slug(' '.join([algorithm, preset, *shown]))}-{digest_of([algorithm, preset, fixed, seed])[:8]}"
+
+
+def _repeated(firsts: list[Job], variant: Variant) -> Iterator[Job]:
+    for trial, draw, job in itertools.product(range(variant.trials or 1), range(variant.draws or 1), firsts):
+        yield replace(job, request=replace(job.request, trial=trial, draw=draw))

@@ -1,0 +1,53 @@
+"""Dropping the models of runs that have lost, so that disk use does not grow with the number of draws."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from dgcli.report.selection import winners
+from dgcli.runs.folder import Run
+from dgcli.sweep.jobs import Job
+from dgcli.sweep.splits import NO_TARGET
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The runs that compete within one row and trial, by draw."""
+
+    draws: list[list[Run]]
+    selections: list[str]
+
+    def winners(self) -> list[Run]:
+        return self._best(self._decided())
+
+    def prune(self) -> None:
+        """A run that has lost can never win again, so several processes may do this at once."""
+        decided = self._decided()
+        kept = {run.path for run in self._best(decided)}
+        for run in decided:
+            if kept and run.path not in kept:
+                run.drop_weights()
+
+    def _best(self, runs: list[Run]) -> list[Run]:
+        return list({run.path: run for rule in self.selections for run in winners(runs, rule)}.values())
+
+    def _decided(self) -> list[Run]:
+        # Under leave-one-out a run has no score until the pair runs of its draw have ended too.
+        together = "leave-one-out" in self.selections
+        draws = [runs for runs in self.draws if not together or all(run.result_file.exists() for run in runs)]
+        return [run for runs in draws for run in runs if run.result_file.exists()]
+
+
+def contests_of(folder: Path, jobs: list[Job], selections: list[str]) -> dict[str, Contest]:
+    """By job. Runs without a target are in no table, and so in no contest."""
+    groups: dict[tuple, list[Job]] = defaultdict(list)
+    for job in jobs:
+        if job.request.targets != NO_TARGET:
+            groups[job.row, job.request.trial, None if "leave-one-out" in selections else job.split].append(job)
+    contests = {}
+    for group in groups.values():
+        draws = defaultdict(list)
+        for job in group:
+            draws[job.request.draw].append(Run(folder / job.folder))
+        contests |= dict.fromkeys((job.folder for job in group), Contest(list(draws.values()), selections))
+    return contests

@@ -1,0 +1,211 @@
+"""Running a sweep as Slurm job arrays, through submitit.
+
+The run folders say what has ended, and `squeue` what is still alive, so a cluster needs no accounting database.
+"""
+
+import signal
+import subprocess
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from shutil import which
+
+import submitit
+from submitit.core.utils import FailedJobError
+
+from builders.base.errors import DgcliError, UserError
+from builders.base.files import Busy, Format, digest_of, locked
+from builders.base.progress import say, warn
+from dgcli.sweep.board import Board
+from dgcli.sweep.tasks import Task
+
+_SUBMITTED = Format("dgcli-submitted", 1, "Delete it, and run the same command again.")
+_REQUEUES = 100
+_WARNING_SECONDS = 120
+_LONGEST_POLL_SECONDS = 30.0
+
+
+@dataclass
+class Slurm:
+    partition: str | None = None
+    time: int = 240
+    """Minutes until a job is requeued."""
+    gpus: int = 1
+    cpus: int = 8
+    memory: str = "32G"
+    parallel: int | None = None
+    """How many jobs of an array may run at once."""
+    queue_size: int = 1000
+    """How many jobs may be in the queue at once. Slurm's default limit for an array is 1,001."""
+    sbatch: list[str] = field(default_factory=list)
+    """Further options, such as `account=lab` or `exclusive`."""
+
+    def __post_init__(self) -> None:
+        for name, least in (("time", 1), ("gpus", 0), ("cpus", 1), ("parallel", 1), ("queue_size", 1)):
+            if (value := getattr(self, name)) is not None and value < least:
+                raise UserError(f"--{name.replace('_', '-')} must be {least} or more, not {value}.")
+        if self.gpus > 1:
+            raise UserError(f"A job uses one GPU, so --gpus {self.gpus} would leave some idle. Give 1, or 0 for CPUs.")
+
+    @property
+    def gpu(self) -> bool:
+        return self.gpus > 0
+
+    def execute(self, folder: Path, tasks: list[Task], board: Board, *, frozen: bool) -> None:
+        name = f"dgcli-{digest_of(str(folder.resolve()))[:8]}"
+        queue = _Queue(self, folder / "sweep.slurm", name, tasks, board)
+        try:
+            queue.follow()
+        except KeyboardInterrupt:
+            say(f"Submitted jobs go on. The same command follows them again; `scancel --name {name}` stops them.")
+            raise
+
+    def submit(self, folder: Path, name: str, work: list["Requeuing"]) -> list[str]:
+        further = [option.lstrip("-").partition("=") for option in self.sbatch]
+        executor = submitit.SlurmExecutor(folder, max_num_timeout=_REQUEUES)
+        executor.update_parameters(
+            job_name=name,
+            partition=self.partition,
+            time=self.time,
+            cpus_per_task=self.cpus,
+            gres="gpu:1" if self.gpu else None,
+            mem=self.memory,
+            array_parallelism=self.parallel or self.queue_size,
+            signal_delay_s=min(_WARNING_SECONDS, self.time * 15),
+            stderr_to_stdout=True,
+            srun_args=[f"--cpus-per-task={self.cpus}"],  # Slurm 22.05's srun does not inherit it
+            additional_parameters={"requeue": True, **{key: value or True for key, _, value in further}},
+        )
+        try:
+            return [job.job_id for job in executor.submit_array(work)]
+        except FailedJobError as error:
+            reason = " ".join(str(error).split())
+            raise UserError(
+                f"Slurm refused the jobs: {reason} Check --partition, --time, --gpus, --cpus, --memory, "
+                "--queue-size and --sbatch."
+            ) from None
+
+    def alive(self, name: str) -> dict[str, str]:
+        """The state of each job that has not ended, by id."""
+        if not (which("squeue") and which("sbatch") and which("srun")):
+            raise UserError("Slurm's commands were not found. Run this on a login node, or use --executor local.")
+        command = ["squeue", "--noheader", "--array", "--all", "--name", name, "--format", "%i %T"]
+        listing = subprocess.run(command, capture_output=True, check=True, timeout=300, encoding="utf-8").stdout
+        return {words[0]: words[1] for line in listing.splitlines() if len(words := line.split()) == 2}
+
+
+@dataclass
+class Requeuing:
+    """A task on a node. Warned of its end, it saves its place before submitit puts it back in the queue."""
+
+    task: Task
+    device: str
+
+    def __call__(self) -> None:
+        warning = signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"]
+        warned = threading.Event()
+
+        def on_warning(*_: object) -> None:
+            warned.set()
+            signal.raise_signal(signal.SIGTERM)
+
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # which makes training save its place
+        requeue = signal.signal(warning, on_warning)
+        try:
+            self._perform_when_free()
+        except KeyboardInterrupt:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            if not warned.is_set():
+                time.sleep(2)  # pre-emption sends SIGTERM first; `scancel` sends nothing after it
+            if warned.is_set() and callable(requeue):
+                requeue(warning, None)
+            raise SystemExit(130) from None
+
+    def checkpoint(self) -> submitit.helpers.DelayedSubmission:
+        return submitit.helpers.DelayedSubmission(self)
+
+    def _perform_when_free(self) -> None:
+        while True:
+            try:
+                return self.task.perform(self.device, None)
+            except Busy:
+                time.sleep(5)
+
+
+class _Queue:
+    def __init__(self, slurm: Slurm, folder: Path, name: str, tasks: list[Task], board: Board) -> None:
+        self.slurm, self.folder, self.name, self.board = slurm, folder, name, board
+        self.open = {task.name: task for task in tasks}
+        self.ids: dict[str, str] = {}
+        self.gone: set[str] = set()
+
+    def follow(self) -> None:
+        started = time.monotonic()
+        while True:
+            try:
+                with locked(self.folder / "submit.lock", "this sweep's Slurm jobs", wait=True):
+                    self._poll()
+            except subprocess.SubprocessError as error:
+                said = " ".join(str(getattr(error, "stderr", None) or error).split())
+                if not self.ids:
+                    raise DgcliError(f"Slurm does not answer: {said}") from None
+                warn(f"Slurm does not answer, and will be asked again: {said}")
+            self.board.show()
+            if not self.open:
+                return
+            time.sleep(min(1 + (time.monotonic() - started) / 30, _LONGEST_POLL_SECONDS))
+
+    def _poll(self) -> None:
+        alive, record = self.slurm.alive(self.name), self.folder / "submitted.json"
+        # Jobs that an earlier or simultaneous command submitted are followed, not submitted again.
+        submitted = _SUBMITTED.read(record)["ids"] if record.exists() else {}
+        submitted = {name: job for name, job in submitted.items() if job in alive}
+        self.ids |= submitted
+        for task in list(self.open.values()):
+            self._update(task, alive)
+        new = [task for name, task in self.open.items() if name not in self.ids]
+        if new and len(alive) <= self.slurm.queue_size // 2:
+            submitted |= self._submit(new[: self.slurm.queue_size - len(alive)])
+            _SUBMITTED.write(record, {"ids": submitted})
+
+    def _submit(self, tasks: list[Task]) -> dict[str, str]:
+        for task in tasks:
+            task.error_file.unlink(missing_ok=True)
+        work = [Requeuing(task, "cuda" if self.slurm.gpu else "cpu") for task in tasks]
+        ids = self.slurm.submit(self.folder, self.name, work)
+        say(f"Submitted {len(ids):,} jobs to Slurm as {ids[0].partition('_')[0]}; their output is in {self.folder}")
+        submitted = {task.name: job for task, job in zip(tasks, ids, strict=True)}
+        self.ids |= submitted
+        return submitted
+
+    def _update(self, task: Task, alive: dict[str, str]) -> None:
+        job = self.ids.get(task.name)
+        if job is None:
+            return
+        if alive.get(job) == "RUNNING":
+            self.gone.discard(job)
+            self.board.start(task, f"job {job}")
+            self.board.note(task, _last_line(self._output(job)))
+        elif job in alive:
+            self.gone.discard(job)
+            self.board.pause(task)
+        elif task.has_ended() or task.error_file.exists():
+            self.board.end(self.open.pop(task.name), task.failure())
+        elif job in self.gone:
+            cause = f"Slurm job {job} ended without a result: cancelled, or out of memory? See {self._output(job)}."
+            self.board.end(self.open.pop(task.name), cause)
+        else:
+            self.gone.add(job)  # a shared disk can be a moment behind
+
+    def _output(self, job: str) -> Path:
+        return self.folder / f"{job}_0_log.out"
+
+
+def _last_line(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - 1000, 0))
+            return file.read().decode(errors="replace").strip().rpartition("\n")[2]
+    except OSError:
+        return "starting"

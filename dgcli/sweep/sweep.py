@@ -1,0 +1,171 @@
+"""A sweep from start to end: list the jobs, run the unfinished ones, keep and explain the winners."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Protocol
+
+from builders.base.errors import DgcliError, UserError
+from builders.base.names import choose, slug
+from builders.base.places import runs_dir
+from builders.base.progress import say, warn
+from builders.fingerprint import check_unchanged
+from builders.manifest import Dataset
+from dgcli.report.selection import rule_named
+from dgcli.runs.folder import Run
+from dgcli.runs.plan import Plan, extend_plan, read_plan
+from dgcli.runs.recipe import default_preset, resolve
+from dgcli.runs.record import check_same, describe
+from dgcli.runs.request import Request
+from dgcli.sweep.board import Board, showing
+from dgcli.sweep.files import locate_file, read_spec
+from dgcli.sweep.jobs import Job, list_jobs
+from dgcli.sweep.local import Local
+from dgcli.sweep.pruning import Contest, contests_of
+from dgcli.sweep.spec import Spec
+from dgcli.sweep.tasks import Task
+from dgcli.sweep.variants import variants_of
+
+
+class Executor(Protocol):
+    @property
+    def gpu(self) -> bool:
+        """Whether the jobs will have a GPU, which decides the default preset."""
+
+    def execute(self, folder: Path, tasks: list[Task], board: Board, *, frozen: bool) -> None:
+        """Try every task, and tell the board how each one ended."""
+
+
+@dataclass
+class Outcome:
+    folder: Path
+    selection: str
+    jobs: list[Job]
+    done: set[str] = field(default_factory=set)
+    failures: dict[str, str] = field(default_factory=dict)
+    """The cause, by job."""
+
+
+def sweep(
+    flags: Spec,
+    *,
+    file: str | None = None,
+    out: Path | None = None,
+    executor: Executor | None = None,
+    dry_run: bool = False,
+) -> Outcome:
+    """Run what `flags` and the sweep `file` (a path or a ready sweep's name) ask for. A failed job raises nothing."""
+    executor = executor or Local()
+    path = locate_file(file) if file else None
+    base = read_spec(path) if path else Spec()
+    options = {**base.given(), **flags.given()}
+    selection = rule_named(options.get("selection", "training-domain"))
+    keep_all = choose(options.get("keep", "winners"), ("winners", "all"), "--keep") == "all"
+    folder = out or runs_dir() / (slug(path.stem) if path else "sweep")
+    if folder.is_file() or Run(folder).record_file.exists():
+        raise UserError(f"{folder} is a {'file' if folder.is_file() else 'run'}. Give the sweep its own --out folder.")
+    presets = dict(read_plan(folder).presets)
+
+    def preset_for(dataset: Dataset) -> str:
+        if dataset.name not in presets:
+            presets[dataset.name] = default_preset(dataset.kind, executor.gpu)
+        return presets[dataset.name]
+
+    jobs, datasets = list_jobs(variants_of(base, flags), selection, preset_for)
+    outcome = Outcome(folder, selection, jobs)
+    unfinished = _take_stock(outcome, datasets)
+    _announce(outcome, len(unfinished))
+    if not dry_run:
+        for dataset in datasets.values():
+            check_unchanged(dataset)
+        extend_plan(folder, Plan([job.folder for job in jobs], [selection], presets))
+        rules = read_plan(folder).selections
+        # Only a leave-one-out command lists the pair runs that tell that rule's winners.
+        prune = not keep_all and (selection == "leave-one-out" or "leave-one-out" not in rules)
+        _train(outcome, unfinished, executor, contests_of(folder, jobs, rules) if prune else {})
+        if options.get("explain"):
+            _explain_winners(outcome, executor)
+    return outcome
+
+
+def _take_stock(outcome: Outcome, datasets: dict[str, Dataset]) -> list[Job]:
+    """Note the jobs that have ended, and return the others."""
+    unfinished, compared = [], set()
+    for job in outcome.jobs:
+        task = Task(outcome.folder, job.folder, job.request)
+        run = task.run
+        if not run.record_file.exists():
+            unfinished.append(job)
+            continue
+        try:
+            tracked = run.record["request"]["track_target"]
+        except UserError as error:
+            outcome.failures[job.folder] = str(error)
+            continue
+        if job.request.track_target and not tracked:
+            raise UserError(
+                f"{run.path} did not record the target's accuracy, which --selection {outcome.selection} needs. "
+                "Choose another --out."
+            )
+        request = replace(job.request, track_target=tracked)
+        if job.row not in compared:  # one run speaks for its row, since each command makes this check
+            compared.add(job.row)
+            _check_same_row(run, request, datasets[request.dataset or ""])
+        if not task.has_ended():
+            unfinished.append(replace(job, request=request))
+        elif cause := task.failure():
+            outcome.failures[job.folder] = cause
+        else:
+            outcome.done.add(job.folder)
+    return unfinished
+
+
+def _check_same_row(run: Run, request: Request, dataset: Dataset) -> None:
+    """Refuse to add to runs that were trained on other data, or before their preset changed."""
+    wanted = describe(resolve(request, dataset, gpu=False), dataset)
+    if wanted["settings"]["precision"] == "auto":
+        del wanted["settings"]["precision"]
+    check_same(run, wanted)
+
+
+def _announce(outcome: Outcome, unfinished: int) -> None:
+    requests = [job.request for job in outcome.jobs]
+    failed = f", {len(outcome.failures):,} failed" if outcome.failures else ""
+    say(f"{len(requests):,} jobs in {outcome.folder}: {len(outcome.done):,} done{failed}, {unfinished:,} to run")
+    for label in ("algo", "dataset", "preset"):
+        say(f"  {label}: {', '.join(dict.fromkeys(getattr(request, label) for request in requests))}")
+    draws, trials = (1 + max(getattr(request, key) for request in requests) for key in ("draw", "trial"))
+    pairs = sum(job.pair for job in outcome.jobs)
+    with_pairs = f", for which {pairs:,} jobs hold out two domains" if pairs else ""
+    say(f"  draws: {draws}, trials: {trials}, selection: {outcome.selection}{with_pairs}")
+
+
+def _distinct(contests: dict[str, Contest]) -> list[Contest]:
+    return list({id(contest): contest for contest in contests.values()}.values())
+
+
+def _train(outcome: Outcome, unfinished: list[Job], executor: Executor, contests: dict[str, Contest]) -> None:
+    tasks = [Task(outcome.folder, job.folder, job.request, contests.get(job.folder)) for job in unfinished]
+    _execute(outcome, tasks, executor)
+    outcome.done |= {task.job for task in tasks if task.name not in outcome.failures}
+    for contest in _distinct(contests):  # a job can be killed between its end and its pruning
+        try:
+            contest.prune()
+        except DgcliError as error:
+            warn(f"{error} Until then, the runs that compete with it keep their models.")
+
+
+def _explain_winners(outcome: Outcome, executor: Executor) -> None:
+    tasks = []
+    for contest in _distinct(contests_of(outcome.folder, outcome.jobs, [outcome.selection])):
+        won = [run.path.relative_to(outcome.folder).as_posix() for run in contest.winners()]
+        tasks += [Task(outcome.folder, job, None) for job in won]
+    if tasks := [task for task in tasks if not task.has_ended()]:
+        say(f"Explaining {len(tasks):,} winning runs")
+        _execute(outcome, tasks, executor)
+
+
+def _execute(outcome: Outcome, tasks: list[Task], executor: Executor) -> None:
+    if tasks:
+        with showing(len(tasks)) as board:
+            executor.execute(outcome.folder, tasks, board, frozen=all(job.frozen for job in outcome.jobs))
+        outcome.failures |= board.failures

@@ -1,0 +1,80 @@
+"""One piece of work, done in the same way by a local worker and by a Slurm job."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from builders.base.errors import DgcliError
+from builders.base.files import Busy, digest_of, write_text
+from dgcli.runs.folder import Run
+from dgcli.runs.request import Request
+from dgcli.sweep.pruning import Contest
+
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Task:
+    sweep: Path
+    job: str
+    request: Request | None
+    """What to train, or None to explain the finished run."""
+    contest: Contest | None = None
+
+    @property
+    def name(self) -> str:
+        return self.job if self.request else f"{self.job} (explain)"
+
+    @property
+    def run(self) -> Run:
+        return Run(self.sweep / self.job)
+
+    @property
+    def error_file(self) -> Path:
+        return self.sweep / "sweep.errors" / f"{digest_of(self.name)[:12]}.txt"
+
+    def has_ended(self) -> bool:
+        return (self.run.result_file if self.request else self.run.explanation_file).exists()
+
+    def perform(self, device: str, loaders: int | None, on_progress: Progress | None = None) -> None:
+        """A failure is left in `error_file`. Only an interruption and `Busy` are raised."""
+        try:
+            self._work(device, loaders, on_progress)
+        except Busy:
+            raise
+        except (DgcliError, OSError) as error:
+            self.record_failure(str(error))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error} (details in {self.error_file})"
+            self.record_failure(cause, traceback.format_exc())
+
+    def record_failure(self, cause: str, details: str = "") -> None:
+        write_text(self.error_file, f"{' '.join(cause.split())}\n{self.name}\n{details}")
+
+    def failure(self) -> str | None:
+        """Why this task, which has been tried, did not succeed; None if it did."""
+        try:
+            if self.request and (result := self.run.result()) is not None:
+                return None if result["status"] == "done" else str(result["error"])
+        except DgcliError as error:
+            return str(error)
+        if self.has_ended():
+            return None
+        if self.error_file.exists():
+            return self.error_file.read_text(encoding="utf-8", errors="replace").partition("\n")[0]
+        return "It ended without a result."
+
+    def _work(self, device: str, loaders: int | None, on_progress: Progress | None) -> None:
+        self.error_file.unlink(missing_ok=True)
+        if self.request is None:
+            from dgcli.explain.explain import explain
+
+            if not self.has_ended():
+                explain(self.run, device=device)
+            return
+        from dgcli.training.train import train
+
+        train(self.request, out=self.run.path, device=device, workers=loaders, on_progress=on_progress)
+        if self.contest:
+            self.contest.prune()

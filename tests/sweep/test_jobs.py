@@ -1,0 +1,216 @@
+import contextlib
+import json
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from builders import manifest
+from builders.base.errors import UserError
+from dgcli.runs.recipe import resolve
+from dgcli.sweep.files import shipped
+from dgcli.sweep.spec import Spec
+from dgcli.sweep.sweep import sweep
+from tests.support import needs
+from tests.support.cli import dgcli
+from tests.support.sweeps import Inline, listed_dataset
+
+DOMAINS = ["art", "cartoon", "photo", "sketch"]
+
+
+@pytest.fixture(autouse=True)
+def pacs():
+    listed_dataset("pacs", DOMAINS)
+
+
+def jobs(file=None, **flags):
+    if file and "=" in file:
+        Path("mine.toml").write_text(file, encoding="utf-8")
+        file = "mine.toml"
+    return sweep(Spec(**flags), file=file, executor=Inline(gpu=True), dry_run=True).jobs
+
+
+def rows(*arguments, **flags):
+    return list({job.row: (job.request.algo, job.request.overrides) for job in jobs(*arguments, **flags)}.values())
+
+
+def test_golden_jobs_and_seeds_of_a_domainbed_sweep():
+    cases = json.loads(needs.shared("golden/hparams.json").read_text(encoding="utf-8"))["sweep_jobs"]
+    expected = [
+        (c["algorithm"].lower(), c["test_envs"], c["hparams_seed"], c["trial_seed"], c["seed"])
+        for c in cases
+        if c["dataset"] == "PACS"
+    ]
+    dataset, found = manifest.load(Path("data/pacs")), []
+    for job in jobs(algo=sorted({case[0] for case in expected}), draws=2, trials=2, selection="leave-one-out"):
+        request = job.request
+        held_out = [DOMAINS.index(name) for name in request.targets]
+        found.append((request.algo, held_out, request.draw, request.trial, resolve(request, dataset, gpu=True).seed))
+    assert sorted(found) == sorted(expected)
+
+
+@pytest.mark.parametrize(
+    ("flags", "splits"),
+    [
+        ({}, ["to-art", "to-cartoon", "to-photo", "to-sketch"]),
+        ({"target": "Sketch,art", "selection": "oracle"}, ["to-art", "to-sketch"]),
+        (
+            {"target": "photo", "selection": "leave-one-out"},
+            ["to-photo", "to-art+photo", "to-cartoon+photo", "to-photo+sketch"],
+        ),
+        ({"single_source": True}, ["from-art", "from-cartoon", "from-photo", "from-sketch"]),
+        ({"single_source": True, "source": "art,photo", "target": "photo"}, ["from-art-to-photo"]),
+        ({"source": "photo,art"}, ["from-art+photo"]),
+        ({"target": "none"}, ["to-none"]),
+    ],
+)
+def test_the_rule_and_the_domains_decide_the_jobs(flags, splits):
+    found = jobs(trials=1, **flags)
+    assert [job.split for job in found] == splits
+    assert {job.request.track_target for job in found} == {"selection" in flags}
+
+
+def test_domains_with_alike_names_get_folders_of_their_own():
+    listed_dataset("odd", ["a b", "a&b", "../<b>"])
+    folders = {job.folder for job in jobs(dataset="odd", trials=1)}
+    assert len(folders) == 3
+    assert all(re.fullmatch(r"odd/[\w-]+/[\w-]+/trial0-draw0", folder) for folder in folders)
+
+
+def test_a_value_or_grid_applies_to_the_methods_that_have_its_key():
+    assert rows(algo="erm,ridg", set={"lr": 0.1}, grid={"RIDG-reg": "1,2"}) == [
+        ("erm", {"lr": 0.1}),
+        ("ridg", {"lr": 0.1, "ridg_reg": "1"}),
+        ("ridg", {"lr": 0.1, "ridg_reg": "2"}),
+    ]
+
+
+def test_a_folder_follows_the_settings_and_not_their_spelling():
+    def folder(*arguments, **flags):
+        return jobs(*arguments, **flags)[0].folder
+
+    usual = folder(algo="ridg", steps=9, set={"lr": "1e-4"})
+    assert usual == folder('Algo = "RIDG"\ndataset = "PACS"\nset = {lr = 0.0001, steps = 9}')
+    assert folder() == folder(frozen=False, set={"activation_checkpointing": True})
+    assert usual != folder(algo="ridg", steps=10, set={"lr": "1e-4"})
+    assert usual != folder(algo="ridg", steps=9, set={"lr": "1e-4"}, seed=1)
+
+
+FILE = """
+steps = 7
+[[variant]]
+algo = ["erm", "ridg"]
+[[variant]]
+algo = "ridg"
+grid.centre = ["first", "zero"]
+"""
+
+
+def test_flags_override_a_file_and_pick_among_its_variants():
+    centres = [("ridg", {"steps": 7, "centre": centre}) for centre in ("first", "zero")]
+    assert rows(FILE) == [("erm", {"steps": 7}), ("ridg", {"steps": 7}), *centres]
+    assert rows(FILE, algo="ERM", steps=3) == [("erm", {"steps": 3})]
+    assert rows(FILE, algo="ridg", set={"centre": "batch"}) == [("ridg", {"steps": 7, "centre": "batch"})]
+    with pytest.raises(UserError, match="Choose from: erm, ridg"):
+        jobs(FILE, algo="erm,coral")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_is_the_same_sweep(encoding):
+    Path("windows.toml").write_bytes(FILE.replace("\n", "\r\n").encode(encoding))
+    assert jobs("windows.toml") == jobs(FILE)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("trails = 3", "mine.toml: Unknown key 'trails'. Did you mean 'trials'"),
+        ("trials = true", "trials cannot be True"),
+        ("algo = erm", "mine.toml is not valid TOML"),
+        ("grid.lr = []", "grid lr cannot be"),
+        ('[[variant]]\nalgo = "erm"\nset.ridg_reg = 1\n[[variant]]\nalgo = "ridg"', "'ridg_reg'"),
+        ('[[variant]]\nselection = "oracle"', "Unknown key 'selection'"),
+    ],
+)
+def test_a_wrong_file_is_refused(text, cause):
+    with pytest.raises(UserError, match=cause):
+        jobs(text)
+
+
+VALUES = [
+    "1",
+    "-1",
+    "nan",
+    "true",
+    '"erm"',
+    '""',
+    "[]",
+    "[1, {}]",
+    "{lr = 1}",
+    "{lr = [[]]}",
+    "[{draws = 2}]",
+    "2020-01-01",
+]
+LINES = st.dictionaries(st.sampled_from(list(Spec.model_fields)), st.sampled_from(VALUES), max_size=2)
+
+
+@given(st.binary() | LINES.map(lambda lines: "".join(f"{key} = {value}\n" for key, value in lines.items()).encode()))
+def test_any_file_gives_jobs_or_our_own_error(content):
+    Path("any.toml").write_bytes(content)
+    with contextlib.suppress(UserError):
+        assert jobs("any.toml")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--algo erm,coral --set ridg_reg=1", "'ridg_reg'"),
+        ("--algo ridg --grid ridg_rag=1,2", "Did you mean 'ridg_reg'"),
+        ("--algo erm,rigd", "Did you mean 'ridg'"),
+        ("--grid lr=0.1,fast", "fast"),
+        ("--grid lr", "KEY=A,B"),
+        ("--steps 5 --grid steps=1,2", "given twice"),
+        ("--target skech", "Did you mean 'sketch'"),
+        ("--target art --source art", "art"),
+        ("--trials 0", "trials cannot be 0"),
+        ("--parallel 0", "--parallel"),
+        ("--single-source --selection leave-one-out", "three or more domains"),
+        ("--single-source --algo mldg", "mldg on pacs"),
+        ("--partition gpu", "only with --executor slurm"),
+        ("--executor slurm", "--gpus"),
+        ("--keep best", "winners, all"),
+        ("ridg-tabel1", "Did you mean 'ridg-table1'"),
+        ("ridg-table1", "Also not prepared: office-home, terra-incognita, domain-net"),
+    ],
+)
+def test_wrong_flags_are_refused_before_anything_is_written(flags, cause):
+    assert cause in dgcli("sweep", "--device", "cpu", *flags.split(), status=2).err
+    assert not Path("runs").exists()
+
+
+def test_a_dry_run_counts_the_jobs_and_writes_nothing():
+    before = sorted(Path().rglob("*"))
+    outcome = dgcli("sweep", "--algo", "erm,ridg", "--draws", 2, "--device", "cpu", "--dry-run", "--json")
+    assert (outcome.json["jobs"], outcome.json["done"], outcome.json["failed"]) == (2 * 4 * 2 * 3, 0, 0)
+    assert outcome.err.startswith("48 jobs")
+    assert sorted(Path().rglob("*")) == before
+
+
+@pytest.mark.parametrize(("gpus", "preset"), [(1, "domainbed"), (0, "laptop")])
+def test_on_slurm_the_preset_follows_the_nodes_and_not_this_machine(gpus, preset):
+    assert f"preset: {preset}" in dgcli("sweep", "--executor", "slurm", "--gpus", gpus, "--dry-run").err
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_every_job_kind_of_a_shipped_file_resolves_and_the_manual_has_its_size(name):
+    for dataset in ("vlcs", "office-home", "terra-incognita"):
+        listed_dataset(dataset, DOMAINS)
+    listed_dataset("domain-net", [*DOMAINS, "quickdraw", "real"])
+    listed_dataset("cub-dg", DOMAINS, "cub-dg")
+    for dataset in ("iwildcam", "camelyon17", "rxrx1", "fmow"):
+        listed_dataset(dataset, [str(group) for group in range(12)], "wilds")
+    manual = (needs.ROOT / "docs/sweeps.md").read_text(encoding="utf-8")
+    assert re.search(rf"\| `{name}` \|.*\| {len(jobs(name)):,} \|", manual)
+    assert shipped()[name]

@@ -1,0 +1,109 @@
+"""The pool, with real processes and real signals."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from dgcli.sweep import local
+from dgcli.sweep.local import Local
+from dgcli.sweep.spec import Spec
+from dgcli.sweep.sweep import sweep
+from tests.support.cli import command_line, dgcli
+from tests.support.sweeps import QUICK, QUICK_FLAGS, Inline, outcomes, running, wait_until
+from tests.support.toy import toy_dataset
+
+FOLDER = Path("runs/sweep")
+STEPS = 150
+
+
+@pytest.fixture
+def start():
+    """Starts `dgcli sweep` as a process, and makes sure that it ends."""
+    target, started = toy_dataset().domains[-1], []
+
+    def run(*flags, **environment):
+        command = command_line("sweep", *QUICK_FLAGS, "--steps", STEPS, "--target", target, "--parallel", 1, *flags)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+        started.append(psutil.Popen(command, env=os.environ | environment, start_new_session=True, **pipes))
+        return started[-1]
+
+    run.spec = {**QUICK, "steps": STEPS, "target": target}
+    yield run
+    for process in started:
+        if process.poll() is None:
+            process.kill()
+            process.communicate()
+
+
+def count(pattern):
+    return len(list(FOLDER.glob(f"*/*/*/*/{pattern}")))
+
+
+def test_a_sweep_killed_half_way_leaves_no_worker_and_finishes_like_an_unbroken_one(start):
+    process = start("--draws", 2, "--trials", 2, DGCLI_CHECKPOINT_SECONDS="0")
+    wait_until(lambda: count("result.json") and count("checkpoint.pt"))
+    children = process.children(recursive=True)
+    process.kill()
+    wait_until(lambda: not any(map(running, children)), seconds=10)
+    process.communicate()
+    assert children
+    assert 1 <= count("result.json") < 4
+    spec = Spec(**start.spec, draws=2, trials=2)
+    assert len(sweep(spec, executor=Inline()).done) == 4
+    sweep(spec, executor=Inline(), out=Path("unbroken"))
+    assert outcomes(FOLDER) == outcomes("unbroken")
+    resumed, unbroken = (dgcli("report", folder, "--json").json["rows"] for folder in (FOLDER, "unbroken"))
+    assert [row["cells"] for row in resumed] == [row["cells"] for row in unbroken] != []
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends Ctrl-C to a process group")
+def test_ctrl_c_saves_the_running_jobs_place(start):
+    process = start("--steps", 1_000_000, "--set", "eval_every=10")
+    wait_until(lambda: count("log.jsonl"))
+    children = process.children(recursive=True)
+    os.killpg(process.pid, signal.SIGINT)
+    assert "Traceback" not in process.communicate(timeout=90)[1]
+    assert (process.returncode, count("checkpoint.pt"), count("result.json")) == (130, 1, 0)
+    wait_until(lambda: not any(map(running, children)), seconds=10)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="suspends a process")
+def test_two_sweeps_share_a_folder_and_one_outlives_its_worker(start):
+    first = start("--trials", 3, "--json")
+    wait_until(lambda: count("run.json"))
+    (worker,) = (child for child in first.children() if "spawn_main" in " ".join(child.cmdline()))
+    worker.suspend()  # it holds its job's lock
+    (held,) = (path.parent for path in FOLDER.rglob("run.json") if not path.with_name("result.json").exists())
+    second = start("--trials", 3, "--json")
+    wait_until(lambda: count("result.json") == 2)
+    written = {path: path.stat().st_mtime_ns for path in FOLDER.rglob("result.json")}
+    assert (second.poll(), (held / "result.json").exists()) == (None, False)
+    worker.kill()
+    assert '"done": 3' in second.communicate(timeout=180)[0]
+    assert "Its worker died" in first.communicate(timeout=180)[1]
+    assert (first.returncode, second.returncode) == (1, 0)
+    assert written == {path: path.stat().st_mtime_ns for path in written}
+
+
+def test_workers_cover_the_visible_cards_or_the_cores(monkeypatch):
+    monkeypatch.setattr(local, "usable_cores", lambda: 8)
+    monkeypatch.setattr(local, "_WORKER_BYTES", 1)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+
+    def shares(executor, frozen):
+        return [(slot.device, slot.threads) for slot in executor.slots(frozen)]
+
+    assert shares(Local("auto", 2), frozen=False) == [("cuda:0", 2), ("cuda:1", 2)] * 2
+    assert shares(Local("cpu"), frozen=True) == [("cpu", 1)] * 8
+    assert shares(Local("cpu"), frozen=False) == [("cpu", 8)]
+    assert shares(Local("cpu", 2), frozen=False) == [("cpu", 4)] * 2
+
+
+@pytest.mark.cuda
+def test_two_jobs_share_a_card(start):
+    assert len(sweep(Spec(**start.spec, trials=2), executor=Local("cuda", 2)).done) == 2

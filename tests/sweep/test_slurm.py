@@ -1,0 +1,122 @@
+"""Requeuing, on submitit's local executor everywhere, and on a real Slurm under one_node_slurm.sh."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import submitit
+
+from dgcli.runs.folder import runs_under
+from dgcli.sweep.slurm import Slurm
+from dgcli.sweep.spec import Spec
+from dgcli.sweep.sweep import sweep
+from tests.support.cli import command_line, dgcli
+from tests.support.sweeps import QUICK, Inline, outcomes, wait_until
+from tests.support.toy import toy_dataset
+
+FOLDER = Path("runs/sweep")
+STEPS = 600
+real_slurm = pytest.mark.skipif(not os.environ.get("DGCLI_TEST_SLURM"), reason="run under one_node_slurm.sh")
+
+
+def spec(**flags):
+    return Spec(**{**QUICK, "steps": STEPS, "target": toy_dataset().domains[-1], "set": {"eval_every": 10}, **flags})
+
+
+def output():
+    return "".join(path.read_text(encoding="utf-8") for path in FOLDER.glob("sweep.slurm/*.out"))
+
+
+class OnThisMachine(Slurm):
+    def __init__(self):
+        super().__init__(gpus=0)
+        self.jobs = []
+
+    def submit(self, folder, name, work):
+        executor = submitit.LocalExecutor(folder)
+        executor.update_parameters(timeout_min=10, stderr_to_stdout=True)
+        self.jobs = executor.submit_array(work)
+        return [job.job_id for job in self.jobs]
+
+    def alive(self, name):
+        return {job.job_id: "RUNNING" for job in self.jobs if not job.done()}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="submitit needs POSIX signals")
+def test_a_preempted_job_resumes_and_a_second_command_follows_it():
+    import psutil
+
+    class Preempting(OnThisMachine):
+        def submit(self, *arguments):
+            assert not self.jobs, "submitted twice"
+            return super().submit(*arguments)
+
+        def alive(self, name):
+            if self.jobs and "Calling checkpoint" not in output():
+                wait_until(lambda: list(FOLDER.rglob("log.jsonl")))
+                (task,) = psutil.Process(int(self.jobs[0].job_id)).children()
+                task.send_signal(submitit.JobEnvironment._usr_sig())
+                wait_until(lambda: "Requeued" in output())
+                raise KeyboardInterrupt
+            return super().alive(name)
+
+    asked, executor = spec(trials=1), Preempting()
+    with pytest.raises(KeyboardInterrupt):
+        sweep(asked, executor=executor)
+    assert list(FOLDER.rglob("checkpoint.pt"))
+    assert len(sweep(asked, executor=executor).done) == 1
+    assert "Resuming" in output()
+    sweep(asked, executor=Inline(), out=Path("unbroken"))
+    assert outcomes(FOLDER) == outcomes("unbroken")
+
+
+def test_jobs_go_in_as_the_queue_empties_and_a_vanished_one_is_a_failure(monkeypatch):
+    arrays = []
+
+    class Losing(OnThisMachine):
+        def submit(self, folder, name, work):
+            arrays.append(len(work))
+            return [f"{len(arrays)}_{index}" for index in range(len(work))]
+
+    monkeypatch.setattr("dgcli.sweep.slurm._LONGEST_POLL_SECONDS", 0)
+    executor = Losing()
+    executor.queue_size = 2
+    causes = list(sweep(spec(trials=3), executor=executor).failures.values())
+    assert arrays == [2, 1]
+    assert [cause.split(" ended")[0] for cause in causes] == ["Slurm job 1_0", "Slurm job 1_1", "Slurm job 2_0"]
+
+
+def test_without_slurm_the_message_says_so(monkeypatch):
+    toy_dataset()
+    monkeypatch.setenv("PATH", "")
+    assert "--executor local" in dgcli("sweep", "--executor", "slurm", "--gpus", 0, status=2).err
+
+
+@real_slurm
+def test_a_real_slurm_runs_an_array_and_requeues_a_job():
+    asked = spec(trials=2, draws=2)
+    Path("sweep.toml").write_text(
+        f'backbone = "tiny-cnn"\nfrozen = true\nimage_size = 32\nsteps = {STEPS}\nset.eval_every = 10\n'
+        f'target = "{asked.target[0]}"\ntrials = 2\ndraws = 2\n',
+        encoding="utf-8",
+    )
+    flags = "sweep", "sweep.toml", "--executor", "slurm", "--gpus", 0, "--cpus", 1, "--memory", "2G", "--parallel", 1
+    refused = dgcli(*flags, "--time", 30, "--partition", "absent", status=2).err
+    assert "invalid partition" in refused
+    command = command_line(*flags, "--time", 30, "--partition", "tests", "--sbatch", "comment=a test", "--json")
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as first:
+        try:
+            wait_until(lambda: list(FOLDER.rglob("log.jsonl")))
+            job = subprocess.check_output(["squeue", "-h", "-t", "RUNNING", "-o", "%i"], encoding="utf-8").strip()
+            subprocess.run(["scancel", "--signal=USR2", job], check=True)  # the warning before a time-out
+            wait_until(lambda: "Calling checkpoint" in output())
+        finally:
+            first.kill()
+    second = dgcli(*command[3:])
+    assert (second.json["done"], "Submitted" in second.err) == (4, False)
+    assert "Resuming" in output()
+    assert len([run for run in runs_under(FOLDER) if run.model_file.exists()]) == 2
+    sweep(asked, executor=Inline(), out=Path("unbroken"))
+    assert outcomes(FOLDER) == outcomes("unbroken")
