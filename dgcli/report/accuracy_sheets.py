@@ -50,8 +50,7 @@ def wilds_sheet(report: Report, rows: Sequence[Row]) -> Sheet:
 
 def protocol_notes(report: Report, rows: Sequence[Row]) -> list[str]:
     """What the rows share, and so what their labels leave out."""
-    spread = "Mean ± standard error over n trials" if _has_errors(rows) else "One trial, so no standard error"
-    notes = [f"{spread}; selected by {RULES[report.selection]}."]
+    notes = [f"{_spread(rows)}; selected by {RULES[report.selection]}."]
     for group in grouped(rows, lambda row: row.setup.preset):
         unlabelled = {
             name: value
@@ -61,7 +60,7 @@ def protocol_notes(report: Report, rows: Sequence[Row]) -> list[str]:
         }
         if unlabelled:
             notes.append(f"{group[0].setup.preset}: {assignments(unlabelled)}.")
-    notes += [f"Data: {variant}" for variant in dict.fromkeys(row.setup.data.variant for row in rows) if variant]
+    notes += [f"Data: {variant}." for variant in dict.fromkeys(row.setup.data.variant for row in rows) if variant]
     if any(place for row in rows for _, (_, place) in row.picks):
         notes.append("Runs that differ only in their seed count as further trials.")
     if any(row.setup.transductive for row in rows):
@@ -69,8 +68,9 @@ def protocol_notes(report: Report, rows: Sequence[Row]) -> list[str]:
     return notes
 
 
-def _has_errors(rows: Sequence[Row]) -> bool:
-    return any(cell.se is not None for row in rows for cell in row.cells.values())
+def _spread(rows: Sequence[Row]) -> str:
+    most = max(cell.n for row in rows for cell in row.cells.values())
+    return ("No result yet", "One trial, so no standard error", "Mean ± standard error over n trials")[min(most, 2)]
 
 
 def versus_sheets(report: Report, rows: Sequence[Row]) -> Iterator[Sheet]:

@@ -84,7 +84,7 @@ def _legend(figure: Figure, handles: dict[str, Any]) -> None:
 
 def domain_bars(rows: dict[str, Row], targets: Sequence[str]) -> str:
     figure = Figure(figsize=(11, 3))
-    axes, handles, width = figure.add_subplot(), {}, min(0.8 / len(rows), 0.3)
+    axes, handles, width = figure.add_subplot(), {}, min(0.8 / len(rows), 0.07 * len(targets))
     for place, (name, row) in enumerate(rows.items()):
         shift = (place - (len(rows) - 1) / 2) * width
         known = [(x + shift, row.cell(target)) for x, target in enumerate(targets) if row.cell(target).n]
@@ -138,7 +138,7 @@ def hparam_scatter(entries: Sequence[Entry], names: Sequence[str]) -> str:
 
 def _scale(axes: Axes, values: list[float]) -> None:
     positive = [value for value in values if value > 0]
-    if positive and min(values) >= 0 and max(positive) > 12 * min(positive):
+    if positive and min(values) >= 0 and max(positive) > 20 * min(positive):
         if len(positive) == len(values):
             axes.set_xscale("log")
         else:

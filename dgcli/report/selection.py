@@ -66,7 +66,9 @@ def select(entries: list[Entry], rule: str) -> Selected:
     selected = Selected()
     problems: list[Problem] = []
     usable = []
-    for entry, held_out, replicate in _with_replicates(entries, problems):
+    # Of two copies of a job, count the one that the rule can use, such as a rerun with --track-target.
+    ordered = sorted(entries, key=lambda entry: (entry.status != "done", bool(_lack(entry, rule))))
+    for entry, held_out, replicate in _with_replicates(ordered, problems):
         if entry.status != "done" or (entry.pair and rule != "leave-one-out"):
             continue
         if lack := _lack(entry, rule):
@@ -100,7 +102,7 @@ def _with_replicates(
     Choosing the best of several seeds would flatter a method, so each further seed is a sample of its own.
     """
     jobs: dict[tuple[frozenset[str], int, int], dict[int, Entry]] = defaultdict(dict)
-    for entry in sorted(entries, key=lambda entry: entry.status != "done"):
+    for entry in entries:
         for held_out in [entry.targets] if entry.pair else [(target,) for target in entry.targets]:
             first = jobs[frozenset(held_out), entry.trial, entry.draw].setdefault(entry.seed, entry)
             if first is not entry and entry.status == "done":

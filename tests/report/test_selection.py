@@ -124,6 +124,12 @@ def test_a_copied_run_counts_once_and_is_named():
     assert [(one["kind"], one["run"][-1]) for one in found["problems"]] == [("duplicate", "b")]
 
 
+def test_a_rerun_with_track_target_takes_the_place_of_the_run_without():
+    write_run(folder="a", log=[log_line(0, 0.5)])
+    write_run(folder="b", log=[log_line(0, 0.5, {"sketch": 0.25}, {"sketch": 0.5})])
+    assert report("--selection", "oracle")["rows"][0]["cells"][3]["mean"] == 25
+
+
 @pytest.mark.parametrize(
     ("rule", "options", "remedy"),
     [
