@@ -30,7 +30,7 @@ def write_sheet(dataset: Dataset) -> None:
         top = _GAP + row * step
         ImageDraw.Draw(sheet).text((_GAP, top + tile // 2), domain, fill="black", anchor="lm", font_size=16)
         for column, image in enumerate(images):
-            sheet.paste(ImageOps.fit(image, (tile, tile)), (_MARGIN + column * step, top))
+            sheet.paste(ImageOps.pad(image, (tile, tile), color="white"), (_MARGIN + column * step, top))
     remove_partials(dataset.folder, SHEET)
     with replacing(dataset.folder / SHEET) as scratch:
         sheet.save(scratch, "PNG")
