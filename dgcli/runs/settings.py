@@ -28,7 +28,7 @@ class Settings:
     lora_rank: int = hparam(0, "Fine-tune a ViT through LoRA of this rank; 0 tunes all of it.", only="fine-tuning")
     head_init: Literal["random", "class-names"] = hparam("random", "class-names needs an open_clip backbone.")
     init_seed: int | None = hparam(None, "Seeds the new layers alone, so that runs can be merged.")
-    refit_generator: bool = hparam(False, "`explain` trains GVRT's generator further on the selected model.")
+    refit_generator: bool = hparam(False, "`explain` fits a new generator in place of GVRT's own.")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = hparam(
         "auto", "Of the backbone; auto takes half precision where the hardware has it."
     )

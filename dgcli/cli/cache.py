@@ -1,0 +1,31 @@
+"""`dgcli cache`."""
+
+from typing import Annotated
+
+import typer
+
+from builders.base.places import cache_dir
+from dgcli.cli import options
+from dgcli.cli.output import print_json, print_table, suggest
+
+
+def command(
+    clear: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Delete this cache, or all.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """List or clear the caches. Whatever is cleared is made again when it is needed.
+
+    \b
+    dgcli cache
+    dgcli cache --clear pixels
+    """
+    from dgcli.upkeep import caches, clear_cache
+
+    for name in options.split_names(clear):
+        clear_cache(name)
+    if as_json:
+        print_json([vars(cache) for cache in caches()])
+    else:
+        rows = [[cache.name, f"{cache.bytes / 1e6:,.0f}", cache.about] for cache in caches()]
+        print_table(["Cache", "MB", "Holds"], rows, str(cache_dir()))
+    suggest("dgcli doctor" if clear else "dgcli cache --clear NAME")

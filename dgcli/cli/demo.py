@@ -1,0 +1,42 @@
+"""`dgcli demo`."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from builders.base.progress import say
+from dgcli.cli import explain, options, prepare, report, train
+from dgcli.cli.output import print_line
+
+
+def command(
+    out: Annotated[Path, typer.Option(help="The folder that takes the demo's data and run.")] = Path("dgcli-demo"),
+    steps: options.Steps = None,
+    device: options.Device = "auto",
+) -> None:
+    """Run prepare, train, explain and report on generated birds, offline.
+
+    \b
+    dgcli demo
+    """
+    say(f"The birds and their captions are generated, not real. Everything goes into {out}.")
+    places = {"DGCLI_DATA": out / "data", "DGCLI_RUNS": out / "runs", "DGCLI_CACHE": out / "cache"}
+    before = dict(os.environ)
+    os.environ.update({name: str(path) for name, path in places.items()})
+    try:
+        print_line("\n$ dgcli prepare demo")
+        prepare.command("demo")
+        print_line("\n$ dgcli train --algo ridg")
+        train.command(algo="ridg", steps=steps, device=device)
+        print_line("\n$ dgcli explain")
+        explain.command(device=device)
+        print_line("\n$ dgcli report")
+        report.command()
+        report.command([out / "runs"], out=out / "report.html")
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+    say(f"Open the gallery and {out / 'report.html'}, or go on in that folder: cd {shlex.quote(str(out))}")

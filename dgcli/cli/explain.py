@@ -1,0 +1,74 @@
+"""`dgcli explain`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from builders.base.progress import say
+from dgcli.cli import options
+from dgcli.cli.output import percent, print_json, print_line, print_table, suggest
+
+
+def command(
+    paths: Annotated[
+        list[Path] | None, typer.Argument(help="Images or folders. Without any, the run's test split is scored.")
+    ] = None,
+    run: Annotated[Path | None, typer.Option(help="A run's folder. By default, the newest.")] = None,
+    limit: Annotated[int | None, typer.Option(help="Explain only this many images, spread over all.")] = None,
+    cards: Annotated[int, typer.Option(help="How many of them the gallery shows, with heat maps.")] = 60,
+    beam: Annotated[int | None, typer.Option(help="Width of the beam search; 1 is greedy.")] = None,
+    block_repeats: Annotated[
+        bool | None, typer.Option("--block-repeats/--allow-repeats", help="Keep a sentence from repeating itself.")
+    ] = None,
+    rerank: Annotated[float | None, typer.Option(help="How much to prefer sentences that give the class away.")] = None,
+    device: options.Device = "auto",
+    out: Annotated[Path | None, typer.Option(help="Folder for the pages. By default, explain/ in the run.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Say and show why: a sentence, a heat map, the rationale and the nearest training images.
+
+    \b
+    dgcli explain
+    dgcli explain bird.jpg photos/ --run runs/my-run
+    """
+    from dgcli.explain.explain import explain
+    from dgcli.runs.folder import open_run
+
+    opened = open_run(run)
+    say(f"Run: {opened.path}")
+    result = explain(
+        opened,
+        paths or (),
+        limit=limit,
+        cards=cards,
+        beam=beam,
+        block_repeats=block_repeats,
+        rerank=rerank,
+        out=out,
+        device=device,
+    )
+    if as_json:
+        print_json(result)
+    else:
+        print_explanations(result)
+    suggest("dgcli report")
+
+
+def print_explanations(result: dict[str, Any]) -> None:
+    for item in result["explanations"]:
+        print_line(f"{item['path']}\n  {item['explanation']}")
+    print_line("")
+    if result["scores"]:
+        names = ("BLEU-4", "METEOR", "ROUGE-L", "CIDEr-D")
+        ours, constant = (
+            ["-" if result[key][name] is None else f"{result[key][name]:.1f}" for name in names]
+            for key in ("scores", "constant_baseline")
+        )
+        rows = [
+            ["Generated", *ours, percent(result["distinct"]), percent(result["sentence_accuracy"])],
+            ["Constant", *constant, "", ""],
+            ["References", *[""] * 5, percent(result["human_accuracy"])],
+        ]
+        print_table(["Sentences", *names, "Distinct %", "Class %"], rows, f"{result['images']:,} images")
+    print_line(f"Gallery: {result['gallery']}")

@@ -1,0 +1,206 @@
+"""`dgcli explain`: sentences, scores, a gallery and the papers' figures, for a run's test split or for any images."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from builders.base.errors import UserError
+from builders.base.files import digest_of, remove_partials, write_text
+from builders.base.progress import say, warn
+from builders.manifest import Dataset
+from dgcli.data.splits import Splits, joined
+from dgcli.data.texts import Corpus
+from dgcli.explain import figures, gallery, generator, quality
+from dgcli.explain.subjects import Subjects, evenly, from_dataset, from_files
+from dgcli.inference.model import TrainedModel
+from dgcli.inference.predict import image_files
+from dgcli.models.decoding import Decoding, decode
+from dgcli.models.devices import explaining_memory_errors
+from dgcli.runs.folder import EXPLANATION_FORMAT, Run
+
+DEFAULT_DECODING = Decoding(beam=5, block_repeats=True, rerank=0.1)
+"""Chosen on source validation images; see docs/explanations.md."""
+
+_MOST_TRAINING_IMAGES = 8000
+_TSNE_POINTS = 600
+_SAMPLES = 6
+
+
+def explain(
+    run: Run,
+    paths: Sequence[Path] = (),
+    *,
+    limit: int | None = None,
+    cards: int = 60,
+    beam: int | None = None,
+    block_repeats: bool | None = None,
+    rerank: float | None = None,
+    out: Path | None = None,
+    device: str = "auto",
+) -> dict[str, Any]:
+    for flag, value in (("--limit", limit), ("--cards", cards), ("--beam", beam)):
+        if value is not None and value < 1:
+            raise UserError(f"{flag} must be at least 1, not {value}.")
+    if rerank is not None and not 0 <= rerank < np.inf:
+        raise UserError(f"--rerank must be 0 or more, not {rerank}.")
+    files = image_files(paths)
+    model = TrainedModel(run, device)
+    asked: dict[str, Any] = {"beam": beam, "block_repeats": block_repeats, "rerank": rerank}
+    # The paper's own generator is decoded as the paper does it.
+    as_in_paper = model.network.explainer and not run.record["settings"]["refit_generator"]
+    decoding = replace(
+        Decoding() if as_in_paper else DEFAULT_DECODING, **{k: v for k, v in asked.items() if v is not None}
+    )
+    with run.claimed(), explaining_memory_errors():
+        remove_partials(run.path)
+        work = _Explanation(model, decoding, needs_dataset=not files)
+        if not files:
+            return work.of_test_split(limit, cards, out or run.explanation_file.parent)
+        files = [files[row] for row in evenly(len(files), limit)]
+        mark = digest_of([str(file.absolute()) for file in files])[:8]
+        return work.of_files(files, cards, out or run.explanation_file.parent / f"files-{mark}")
+
+
+class _Explanation:
+    def __init__(self, model: TrainedModel, decoding: Decoding, *, needs_dataset: bool) -> None:
+        self.model, self.decoding = model, decoding
+        self.data: tuple[Dataset, Splits] | None = None
+        try:
+            self.data = model.own_data()
+        except UserError as error:
+            if needs_dataset:
+                raise
+            warn(
+                f"{error} Without it there are no nearest images, and sentences only if a generator was fitted before."
+            )
+
+    @cached_property
+    def training(self) -> Subjects | None:
+        if self.data is None:
+            return None
+        dataset, splits = self.data
+        train = np.sort(joined(splits.train))
+        return from_dataset(
+            self.model, dataset, train[evenly(len(train), _MOST_TRAINING_IMAGES)], "Reading training images"
+        )
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        if self.data is None or self.training is None or self.training.indices is None:
+            return Corpus({})
+        return generator.training_corpus(self.data[0], self.training.indices)
+
+    def sentences(self, subjects: Subjects) -> list[str] | None:
+        model, training = self.model, self.training
+        explainer = generator.stored_generator(model)
+        if explainer is None and training and self.corpus.sentences:
+            explainer = generator.fit_and_store(model, self.corpus, training)
+        if explainer is None:
+            say("No sentences: they are learnt from captions, which `dgcli prepare --captions` adds.")
+            return None
+        return decode(explainer, subjects.features.to(model.device), subjects.predicted.to(model.device), self.decoding)
+
+    def of_files(self, files: list[Path], cards: int, folder: Path) -> dict[str, Any]:
+        subjects = from_files(self.model, files)
+        described = gallery.describe(self.model, subjects, self.sentences(subjects))
+        summary = {"images": len(files), "domains": [], **quality.UNSCORED}
+        self._write_pages(folder, subjects, described, cards, summary, {})
+        return {**self._files(folder), **summary, "explanations": described}
+
+    def of_test_split(self, limit: int | None, cards: int, folder: Path) -> dict[str, Any]:
+        assert self.data is not None
+        dataset, splits = self.data
+        parts = splits.test or splits.validation
+        everything = np.sort(joined(parts))
+        indices = everything[evenly(len(everything), limit)]
+        split = "test" if splits.test else "validation"
+        say(f"Explaining {len(indices):,} {split} images of {', '.join(parts)}")
+        subjects = from_dataset(self.model, dataset, indices, "Reading images")
+        sentences = self.sentences(subjects)
+        described = gallery.describe(self.model, subjects, sentences)
+        summary = {
+            "images": len(indices),
+            "domains": list(parts),
+            "split": split,
+            "limit": limit if len(indices) < len(everything) else None,
+            "accuracy": float(np.mean(subjects.predicted.numpy() == subjects.labels)),
+            "decoding": asdict(self.decoding),
+            **self._quality(dataset, indices, sentences),
+        }
+        summary_file = folder / self.model.run.explanation_file.name
+        summary_file.unlink(missing_ok=True)  # written last, it vouches for the files beside it
+        made = self._write_pages(folder, subjects, described, cards, summary, self._draw_figures(folder, subjects))
+        keys = ("image", "label", "prediction", "sentence")
+        samples = [{key: made[row][key] for key in keys} for row in evenly(len(made), _SAMPLES)]
+        EXPLANATION_FORMAT.write(summary_file, {**summary, "samples": samples})
+        return {
+            **self._files(folder),
+            **summary,
+            "explanations": [described[row] for row in evenly(len(described), _SAMPLES)],
+        }
+
+    def _quality(self, dataset: Dataset, indices: np.ndarray, sentences: list[str] | None) -> dict[str, Any]:
+        # A class's own definition is no reference: the generator was trained to recite it.
+        references = [dataset.captions_of(index) for index in indices]
+        if not sentences or not any(references) or not self.corpus.sentences:
+            return dict(quality.UNSCORED)
+        say("Scoring the sentences")
+        labels = np.asarray(dataset.samples.label)
+        judge = quality.Judge(self.corpus, labels)
+        return quality.measure(sentences, references, labels[indices].tolist(), self.corpus, judge)
+
+    def _draw_figures(self, folder: Path, subjects: Subjects) -> dict[str, Path]:
+        drawn, groups = {}, [group for group in (self.training, subjects) if group]
+        rows = [
+            (group, row)
+            for group in groups
+            for row in evenly(len(group.paths), _TSNE_POINTS // (1 + (group is subjects)))
+        ]
+        if len(rows) > 3:
+            figures.draw_tsne(
+                folder / "tsne.png",
+                np.stack([group.features[row].numpy() for group, row in rows]),
+                self.model.network.class_weights.detach().cpu().numpy(),
+                [self.model.card.classes[group.labels[row]] for group, row in rows if group.labels is not None],
+                [group.domains[row] for group, row in rows if group.domains],
+            )
+            drawn["t-SNE of training images and of those explained above."] = folder / "tsne.png"
+        if log := self.model.run.log():
+            figures.draw_centres(folder / "centres.png", log)
+            drawn["Mean squared distance to the class's centre, on validation images, over training."] = (
+                folder / "centres.png"
+            )
+        return drawn
+
+    def _write_pages(
+        self,
+        folder: Path,
+        subjects: Subjects,
+        described: list[dict[str, Any]],
+        cards: int,
+        summary: dict[str, Any],
+        drawn: dict[str, Path],
+    ) -> list[dict[str, Any]]:
+        made = gallery.make_cards(self.model, subjects, described, evenly(len(described), cards), self.training)
+        remove_partials(folder)
+        gallery.write_gallery(folder / "gallery.html", self.model, made, self.training, summary, drawn)
+        results = [
+            {
+                "image_id": item["path"],
+                "caption": item["sentence"],
+                "prediction": item["prediction"],
+                "label": item["label"],
+            }
+            for item in described
+        ]
+        write_text(folder / "captions.json", json.dumps(results, indent=1))
+        return made
+
+    def _files(self, folder: Path) -> dict[str, str]:
+        run = str(self.model.run.path)
+        return {"run": run, "gallery": str(folder / "gallery.html"), "results": str(folder / "captions.json")}

@@ -1,0 +1,39 @@
+"""Small pictures that live inside a page."""
+
+import base64
+import io
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from PIL import Image
+
+from builders.images import open_rgb
+from dgcli.data.views import Preprocessing, Views
+
+
+def data_uri(image: Image.Image) -> str:
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=82)
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def png_uri(path: Path) -> str:
+    return "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
+
+
+def as_seen(path: Path, preprocessing: Preprocessing, longest: int) -> Image.Image:
+    """The part of the image that the network is given, in its own proportions."""
+    image = open_rgb(path)
+    left, top, right, bottom = box = Views(preprocessing, 1, None).box(0, *image.size)
+    scale = longest / max(right - left, bottom - top)
+    size = (max(1, round((right - left) * scale)), max(1, round((bottom - top) * scale)))
+    return image.resize(size, Image.Resampling.BICUBIC, box=box)
+
+
+def overlay(image: Image.Image, heat: np.ndarray) -> Image.Image:
+    heat = np.asarray(Image.fromarray(heat).resize(image.size, Image.Resampling.BILINEAR))
+    grey = np.asarray(image.convert("L"))[:, :, None] / 255
+    strength = 0.25 + 0.4 * heat[:, :, None]
+    blended = (1 - strength) * grey + strength * matplotlib.colormaps["turbo"](heat)[:, :, :3]
+    return Image.fromarray((255 * blended).round().astype(np.uint8))

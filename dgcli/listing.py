@@ -1,0 +1,81 @@
+"""What there is to choose from, as plain data. No torch is imported."""
+
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+from builders import manifest
+from builders.base.errors import UserError
+from builders.base.places import runs_dir
+from builders.catalogue import BUILDERS
+from dgcli.algorithms import registry
+from dgcli.algorithms.hparams import Common, Field, fields_of
+from dgcli.runs import presets as preset_files
+from dgcli.runs.folder import Run, runs_under
+from dgcli.runs.settings import Execution, Settings
+from dgcli.sweep.files import shipped
+
+Rows = list[dict[str, Any]]
+
+
+def datasets() -> Rows:
+    prepared = {folder.name: folder for folder in manifest.prepared()}
+    known = [{"name": b.kind, "prepared": b.kind in prepared, "summary": b.summary} for b in BUILDERS.values()]
+    own = [
+        {"name": n, "prepared": True, "summary": f"In {folder}"} for n, folder in prepared.items() if n not in BUILDERS
+    ]
+    return own + known
+
+
+def algorithms() -> Rows:
+    return [
+        {
+            "name": method.name,
+            "label": method.label,
+            "paper": method.paper,
+            "summary": method.summary,
+            "role": method.role,
+            "needs": method.needs.describe(),
+            "transductive": method.transductive,
+            "hparams": _fields(fields_of(method.Hparams)),
+        }
+        for method in registry.algorithms().values()
+    ]
+
+
+def settings() -> Rows:
+    return _fields({**fields_of(Common), **fields_of(Settings), **fields_of(Execution)})
+
+
+def _fields(fields: Mapping[str, Field]) -> Rows:
+    return [
+        {
+            "name": field.name,
+            "default": field.default,
+            "search": f"as {field.like}" if field.like else field.search and str(field.search),
+            "choices": list(typing.get_args(field.type)) if typing.get_origin(field.type) is typing.Literal else None,
+            "help": field.help,
+        }
+        for field in fields.values()
+    ]
+
+
+def presets() -> Rows:
+    return [{"name": name, "description": preset["description"]} for name, preset in preset_files.presets().items()]
+
+
+def sweeps() -> Rows:
+    return [{"name": name, "description": description} for name, description in shipped().items()]
+
+
+def runs() -> Rows:
+    return [_run(run) for run in runs_under(runs_dir())]
+
+
+def _run(run: Run) -> dict[str, Any]:
+    try:
+        result = run.result() or {"status": "unfinished"}
+    except UserError as error:
+        result = {"status": "damaged", "error": str(error)}
+    keys = ("status", "validation_accuracy", "test_accuracy", "error")
+    return {"run": str(run.path), **{key: result.get(key) for key in keys}}

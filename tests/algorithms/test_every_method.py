@@ -1,0 +1,119 @@
+"""Tests that loop over the registry, so that a new method is tested at once."""
+
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from dgcli.algorithms.registry import algorithms
+from dgcli.inference.evaluate import evaluate
+from dgcli.inference.model import TrainedModel
+from dgcli.inference.predict import predict
+from dgcli.runs.folder import Run
+from dgcli.runs.request import Request
+from dgcli.training import results
+from dgcli.training.train import train
+from tests.support.clip import tiny_clip
+from tests.support.toy import toy_dataset
+
+COMBINED = ["ridg+gvrt+swad", "miro+swad", "coral+mixstyle", "dann+sd", "ridg+erm++", "groupdro+bn-adapt"]
+METHODS = [*algorithms(), *COMBINED]
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    home = tmp_path_factory.mktemp("toy")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(home)
+        return str(toy_dataset(captions=True).folder.absolute()), str(tiny_clip(home / "clip"))
+
+
+def request_for(algo, toy, steps, **overrides):
+    dataset, clip = toy
+    backbone = clip if algo == "zero-shot" else None
+    overrides = {"precision": "float32", **overrides}
+    return Request(
+        algo, dataset, preset="demo", backbone=backbone, steps=steps, image_size=16, batch_size=6, overrides=overrides
+    )
+
+
+def early_schedule(algo):
+    """Brings every switch, average and reward into a run of a few steps."""
+    names = {
+        "irm": {"irm_penalty_anneal_iters": 5},
+        "vrex": {"vrex_penalty_anneal_iters": 5},
+        "fishr": {"penalty_anneal_iters": 5},
+        "sma": {"sma_start": 2},
+        "swad": {"swad_every": 1, "n_converge": 2, "n_tolerance": 3},
+        "erm++": {"linear_steps": 4, "sma_start": 3},
+        "gvrt": {"reward_start": 2},
+    }
+    return {key: value for name, values in names.items() if name in algo for key, value in values.items()}
+
+
+@pytest.mark.parametrize("algo", [algo for algo in METHODS if algo != "zero-shot"])
+def test_learns_with_its_defaults_and_reloads_to_the_same_predictions(algo, toy, monkeypatch):
+    live = {}
+    score_parts = results.score_parts
+
+    def note_live_logits(network, inputs, dataset, parts):
+        live["logits"] = network.eval()(inputs.load(parts["mid"][:6])).detach()
+        live["inputs"] = inputs.load(parts["mid"][:6])
+        return score_parts(network, inputs, dataset, parts)
+
+    monkeypatch.setattr(results, "score_parts", note_live_logits)
+    result = train(request_for(algo, toy, 60, eval_every=20), out=Path("run"), device="cpu")
+    assert result["validation_accuracy"] > 0.75
+    assert result["test_accuracy"] > 0.75
+
+    assert torch.equal(TrainedModel(Run(Path("run")), "cpu").network(live["inputs"]), live["logits"])
+    assert evaluate(Run(Path("run")), device="cpu")["domains"]["mid"]["confusion"] == result["test"]["mid"]["confusion"]
+
+
+@pytest.mark.parametrize("algo", METHODS)
+def test_stopped_and_resumed_equals_straight_through(algo, toy):
+    request = request_for(algo, toy, 8, eval_every=7, resnet_dropout=0.1, **early_schedule(algo))
+    train(request, out=Path("straight"), device="cpu")
+    with pytest.raises(KeyboardInterrupt):
+        train(request, out=Path("stopped"), device="cpu", on_progress=lambda done, _: done == 3 and interrupt())
+    assert Run(Path("stopped")).checkpoint_file.exists()
+    steps = []
+    train(request, out=Path("stopped"), device="cpu", workers=2, on_progress=lambda done, _: steps.append(done))
+
+    straight, stopped = Run(Path("straight")), Run(Path("stopped"))
+    assert steps[0] == 5
+    assert stopped.model_file.read_bytes() == straight.model_file.read_bytes()
+    assert [{**line, "seconds": 0} for line in stopped.log()] == [{**line, "seconds": 0} for line in straight.log()]
+    assert not stopped.checkpoint_file.exists()
+
+
+def interrupt():
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("algo", METHODS)
+def test_runs_in_bfloat16(algo, toy):
+    request = request_for(algo, toy, 6, **early_schedule(algo))
+    train(request, out=Path("full"), device="cpu")
+    train(replace(request, overrides={**request.overrides, "precision": "bfloat16"}), out=Path("half"), device="cpu")
+    full, half = (Run(Path(name)).log()[0]["losses"] for name in ("full", "half"))
+    assert half != full
+    assert half == pytest.approx(full, rel=0.25, abs=0.1)
+    assert len(predict(Run(Path("half")), [Path(toy[0]).parents[1] / "toy-images/mid/red/00.png"], device="cpu")) == 1
+
+
+@pytest.mark.parametrize("algo", ["ridg", "mldg", "cgd", "dann", "sagnet", "fish"])
+def test_learns_in_float16_with_loss_scaling(algo, toy):
+    result = train(request_for(algo, toy, 40, precision="float16"), out=Path("run"), device="cpu")
+    assert result["validation_accuracy"] > 0.75
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["auto", "float16"])
+@pytest.mark.parametrize("algo", [algo for algo in METHODS if algo != "zero-shot"])
+def test_learns_on_cuda(algo, precision, toy):
+    result = train(request_for(algo, toy, 60, precision=precision, eval_every=20), out=Path("run"), device="cuda")
+    assert result["validation_accuracy"] > 0.75
+    assert evaluate(Run(Path("run")), device="cpu")["test_accuracy"] > 0.7

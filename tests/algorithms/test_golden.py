@@ -1,0 +1,171 @@
+"""The reference implementations' numbers, through the update that `train` runs."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from dgcli.algorithms.methods.mixstyle import mix_styles
+from dgcli.algorithms.methods.swad import find_valley
+from dgcli.runs.recipe import resolve
+from dgcli.runs.request import Request
+from tests.support.learners import (
+    ConvFeaturizer,
+    LinearFeaturizer,
+    Recorded,
+    assert_close,
+    listed_dataset,
+    make_batch,
+    make_learner,
+)
+from tests.support.needs import shared
+
+CASES = [
+    *("ARM", "ARM.as_released", "CAD", "CAD.normalized", "CDANN", "CORAL", "CondCAD", "DANN", "DANN.two_d_steps"),
+    *("ERM", "ERMPlusPlus", "Fish", "Fishr", "GroupDRO", "IRM", "MIRO", "MLDG", "MLDG.ring", "MLDG.two_meta_test"),
+    *("MMD", "MTL", "MTL.as_released", "Mixup", "RIDG", "RSC", "SD", "SMA", "SagNet", "SelfReg"),
+    *("SelfReg.as_released", "VREx"),
+]
+KINDS = {"PACS": "pacs", "DomainNet": "domain-net"}
+
+
+def golden(name):
+    return json.loads(shared(f"golden/{name}.json").read_text(encoding="utf-8"))
+
+
+def our_report_key(algorithm, key):
+    """dgcli always logs the whole objective as `loss`, its classification part as `nll`, and the rest by method."""
+    if key == "clf_loss" or (key == "loss" and algorithm in ("SD", "CORAL", "MMD")):
+        return "nll"
+    if key in ("penalty", "bn_loss", "reg_loss"):
+        return f"{algorithm.lower()}.{key}"
+    return "loss" if key == "total_loss" else key
+
+
+def learner_for(name, case):
+    algo = {"ERMPlusPlus": "erm++"}.get(case["algorithm"], case["algorithm"])
+    hparams = {
+        **case["hparams"],
+        "as_released": name.endswith("as_released"),
+        "pairs": "ring" if "ring" in name else "split",
+    }
+    shape, init = case["input_shape"], case["init"]
+    if case["featurizer"] == "linear":
+        featurizer = LinearFeaturizer(shape[0], case["feature_dim"])
+    else:
+        hidden, channels = np.shape(init["featurizer.conv1.weight"])[:2]
+        featurizer = ConvFeaturizer(channels, hidden, case["feature_dim"])
+
+    def start_as_recorded(network):
+        if network.context:
+            network.context = nn.Conv2d(shape[0], 1, 3, padding=1)
+        network.double().load_state_dict({key: as_tensor(init[key]) for key in network.state_dict()})
+
+    labels = np.full(np.shape(case["steps"][0]["y"]), case["num_classes"] - 1)
+    learner = make_learner(
+        algo, hparams, featurizer, case["feature_dim"], listed_dataset(labels), shape, adjust=start_as_recorded
+    )
+    for key, values in init.items():
+        parameters(learner)[key].data.copy_(as_tensor(values))
+    return learner
+
+
+def as_tensor(values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def parameters(learner):
+    kept = {name.partition(".")[2]: module for name, module in learner.kept.items() if isinstance(module, nn.Module)}
+    return {**dict(learner.network.named_parameters()), **dict(nn.ModuleDict(kept).named_parameters())}
+
+
+def state_of(learner, key):
+    if learner.average:
+        return learner.average.evaluated.state_dict()[key]
+    return next(value for name, value in learner.kept.items() if name.endswith(key))
+
+
+def test_every_golden_case_is_listed():
+    assert sorted(file.stem for file in shared("golden/algorithms").glob("*.json")) == sorted(CASES)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_golden_training_run(name):
+    case = golden(f"algorithms/{name}")
+    learner = learner_for(name, case)
+    for step in case["steps"]:
+        draws = step.get("draws", {})
+        noise = iter(draws.get("noise", []))
+        learner.network.noise_like = lambda _, noise=noise: as_tensor(next(noise))
+        report = learner.update(make_batch(step["x"], step["y"], Recorded(draws)))
+        for key, expected in step["report"].items():
+            if (name, key) != ("VREx", "nll"):  # the reference logs the last source's loss there
+                assert_close(report[our_report_key(case["algorithm"], key)], expected)
+        for key, expected in step["weights"].items():
+            assert_close(parameters(learner)[key], expected)
+        for key, expected in step.get("state", {}).items():
+            assert_close(state_of(learner, key).double(), expected)
+    network, probe = (learner.average.evaluated if learner.average else learner.network), case["probe"]
+    network.noise_like = lambda _: as_tensor(probe["noise"])
+    assert_close(network.eval()(as_tensor(probe["x"])), probe["logits"])
+
+
+def test_golden_swad_bookkeeping():
+    for case in golden("swad")["cases"]:
+        settings = case["n_converge"], case["n_tolerance"], case["tolerance_ratio"]
+        valley = find_valley(case["val_losses"], *settings, finished=True)
+        assert (valley.start, valley.stopped) == (case["start"], case["stopped_at"] is not None)
+        assert valley.threshold == pytest.approx(case["threshold"], abs=1e-9)
+
+
+def test_golden_swad_average_through_the_learner():
+    for case in golden("swad")["cases"]:
+        learner = make_learner("swad", {**case, "lr": 0.1}, LinearFeaturizer(2, 3), 3, listed_dataset([[0, 1]]), [2])
+        batch, segments, stopped_at = make_batch([[[1, 2], [3, 1]]], [[0, 1]]), [], None
+        for index, loss in enumerate(case["val_losses"]):
+            seen = []
+            for _ in range(2):
+                learner.update(batch)
+                seen.append(learner.network.classifier.weight.detach().clone())
+            segments.append(sum(seen) / 2)
+            if learner.average.after_evaluation(loss):
+                stopped_at = index
+                break
+        assert stopped_at == case["stopped_at"]
+        assert learner.average.conclude(None)
+        counts = case["segment_counts"]
+        expected = sum(c * s for c, s in zip(counts, segments, strict=False)) / sum(counts) if any(counts) else None
+        fallback = segments[-1 if case["start"] is None else case["start"]]
+        assert_close(learner.network.classifier.weight, fallback if expected is None else expected)
+
+
+def test_golden_mixstyle_layer():
+    for case in golden("mixstyle_layer")["cases"]:
+        x = as_tensor(case["x"]).requires_grad_()
+        output = mix_styles(x, as_tensor(case["lam"]), torch.tensor(case["partner"]))
+        (output * as_tensor(case["upstream"])).sum().backward()
+        assert_close(output, case["output"])
+        assert_close(x.grad, case["grad_x"])
+
+
+def benchmark(name):
+    return listed_dataset([[0, 1]] * 4, kind=KINDS[name])
+
+
+def test_golden_hyperparameters():
+    fixed = {"nonlinear_classifier": False, "is_project": False, "is_flipped": True}  # switches that no search turns
+    cases = [case for case in golden("hparams")["cases"] if "MNIST" not in case["dataset"]]
+    assert len(cases) > 90
+    for case in cases:
+        request = Request(case["algorithm"], preset="domainbed", draw=case["hparams_seed"], trial=case["trial_seed"])
+        ours = {**fixed, **resolve(request, benchmark(case["dataset"]), gpu=True).hparams}
+        assert {key: ours[key] for key in case["hparams"]} == pytest.approx(case["hparams"], rel=1e-12), case
+
+
+def test_golden_run_seeds():
+    for job in golden("hparams")["sweep_jobs"]:
+        targets = tuple(f"d{position}" for position in job["test_envs"])
+        request = Request(job["algorithm"], targets=targets, draw=job["hparams_seed"], trial=job["trial_seed"])
+        assert resolve(request, benchmark(job["dataset"]), gpu=True).seed == job["seed"]
