@@ -124,7 +124,7 @@ def _explanations(report: Report, explained: list[Explained]) -> Iterator[Sheet]
         shares = [figure(None if share is None else 100 * share) for share in one.shares.values()]
         lines.append([one.row.label, one.row.setup.preset, scope, *_scores(one.scores), *shares[:2], str(one.runs)])
         lines.append(["  most frequent caption", "", "", *_scores(one.constant_baseline), EMPTY, EMPTY, ""])
-        lines.append(["  human captions", "", "", *_scores({}), EMPTY, shares[2], ""])
+        lines.append(["  reference captions", "", "", *_scores({}), EMPTY, shares[2], ""])
         if paper := explanation_paper(report, one):
             source = f"  GVRT paper, Table 4; comparable: {reasons.verdict(paper.reasons)}"
             lines.append([source, "", "", *_scores(paper.explanation or {}), EMPTY, EMPTY, ""])
