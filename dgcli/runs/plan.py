@@ -17,6 +17,8 @@ class Plan:
     """The rules whose winners keep their models."""
     presets: dict[str, str] = field(default_factory=dict)
     """By dataset, the default preset that the first command's device chose."""
+    keep: str = "winners"
+    """Stored, so that a later command that leaves out `--keep all` drops no model."""
 
 
 def read_plan(folder: Path) -> Plan:
@@ -35,7 +37,7 @@ def extend_plan(folder: Path, more: Plan) -> None:
         remove_partials(folder, PLAN)
         before = read_plan(folder)
         jobs, selections = sorted({*before.jobs, *more.jobs}), sorted({*before.selections, *more.selections})
-        PLAN_FORMAT.write(folder / PLAN, vars(Plan(jobs, selections, more.presets | before.presets)))
+        PLAN_FORMAT.write(folder / PLAN, vars(Plan(jobs, selections, more.presets | before.presets, more.keep)))
 
 
 def planned_folders(folder: Path) -> list[Path]:

@@ -44,7 +44,7 @@ def contests_of(folder: Path, jobs: list[Job], selections: list[str]) -> dict[st
     for job in jobs:
         if job.request.targets != NO_TARGET:
             groups[job.row, job.request.trial, None if "leave-one-out" in selections else job.split].append(job)
-    contests = {}
+    contests: dict[str, Contest] = {}
     for group in groups.values():
         draws = defaultdict(list)
         for job in group:

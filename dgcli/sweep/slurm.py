@@ -114,11 +114,14 @@ class Requeuing:
         requeue = signal.signal(warning, on_warning)
         try:
             self._perform_when_free()
+            if warned.is_set() and not self.task.has_ended():  # a library turned the interruption into an error
+                raise KeyboardInterrupt
         except KeyboardInterrupt:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             if not warned.is_set():
                 time.sleep(2)  # pre-emption sends SIGTERM first; `scancel` sends nothing after it
             if warned.is_set() and callable(requeue):
+                signal.signal(warning, signal.SIG_IGN)  # Slurm signals children too, which would kill `scontrol`
                 requeue(warning, None)
             raise SystemExit(130) from None
 

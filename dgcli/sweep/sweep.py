@@ -59,11 +59,12 @@ def sweep(
     base = read_spec(path) if path else Spec()
     options = {**base.given(), **flags.given()}
     selection = rule_named(options.get("selection", "training-domain"))
-    keep_all = choose(options.get("keep", "winners"), ("winners", "all"), "--keep") == "all"
     folder = out or runs_dir() / (slug(path.stem) if path else "sweep")
     if folder.is_file() or Run(folder).record_file.exists():
         raise UserError(f"{folder} is a {'file' if folder.is_file() else 'run'}. Give the sweep its own --out folder.")
-    presets = dict(read_plan(folder).presets)
+    earlier = read_plan(folder)
+    keep = choose(options.get("keep", earlier.keep), ("winners", "all"), "--keep")
+    presets = dict(earlier.presets)
 
     def preset_for(dataset: Dataset) -> str:
         if dataset.name not in presets:
@@ -77,10 +78,10 @@ def sweep(
     if not dry_run:
         for dataset in datasets.values():
             check_unchanged(dataset)
-        extend_plan(folder, Plan([job.folder for job in jobs], [selection], presets))
+        extend_plan(folder, Plan([job.folder for job in jobs], [selection], presets, keep))
         rules = read_plan(folder).selections
         # Only a leave-one-out command lists the pair runs that tell that rule's winners.
-        prune = not keep_all and (selection == "leave-one-out" or "leave-one-out" not in rules)
+        prune = keep == "winners" and (selection == "leave-one-out" or "leave-one-out" not in rules)
         _train(outcome, unfinished, executor, contests_of(folder, jobs, rules) if prune else {})
         if options.get("explain"):
             _explain_winners(outcome, executor)

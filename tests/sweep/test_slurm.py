@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import submitit
 
@@ -46,8 +47,6 @@ class OnThisMachine(Slurm):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="submitit needs POSIX signals")
 def test_a_preempted_job_resumes_and_a_second_command_follows_it():
-    import psutil
-
     class Preempting(OnThisMachine):
         def submit(self, *arguments):
             assert not self.jobs, "submitted twice"
@@ -109,14 +108,15 @@ def test_a_real_slurm_runs_an_array_and_requeues_a_job():
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as first:
         try:
             wait_until(lambda: list(FOLDER.rglob("log.jsonl")))
-            job = subprocess.check_output(["squeue", "-h", "-t", "RUNNING", "-o", "%i"], encoding="utf-8").strip()
-            subprocess.run(["scancel", "--signal=USR2", job], check=True)  # the warning before a time-out
+            job = subprocess.check_output(["squeue", "-h", "-t", "RUNNING", "-o", "%A"], encoding="utf-8").strip()
+            # The warning before a time-out, which Slurm sends to the job's step.
+            subprocess.run(["scancel", "--signal=USR2", f"{job}.0"], check=True)
             wait_until(lambda: "Calling checkpoint" in output())
         finally:
             first.kill()
     second = dgcli(*command[3:])
     assert (second.json["done"], "Submitted" in second.err) == (4, False)
-    assert "Resuming" in output()
+    assert (output().count("Requeued job"), output().count("Resuming")) == (1, 1)
     assert len([run for run in runs_under(FOLDER) if run.model_file.exists()]) == 2
     sweep(asked, executor=Inline(), out=Path("unbroken"))
     assert outcomes(FOLDER) == outcomes("unbroken")

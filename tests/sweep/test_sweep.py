@@ -70,8 +70,16 @@ def test_another_rule_does_not_drop_the_first_rules_winner(small):
     small(draws=2, selection="leave-one-out", keep="all")
     before = with_models()
     assert len(before) == len(list(runs_under(FOLDER)))
-    small(draws=2)
+    small(draws=2, keep="winners")
     assert with_models() == before
+
+
+def test_keeping_all_holds_until_it_is_taken_back(small):
+    small(draws=2, keep="all")
+    small(draws=3)
+    assert len(with_models()) == 3
+    small(draws=3, keep="winners")
+    assert len(with_models()) == 1
 
 
 def test_runs_without_a_target_keep_their_models(small):
