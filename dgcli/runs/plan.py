@@ -38,8 +38,3 @@ def extend_plan(folder: Path, more: Plan) -> None:
         before = read_plan(folder)
         jobs, selections = sorted({*before.jobs, *more.jobs}), sorted({*before.selections, *more.selections})
         PLAN_FORMAT.write(folder / PLAN, vars(Plan(jobs, selections, more.presets | before.presets, more.keep)))
-
-
-def planned_folders(folder: Path) -> list[Path]:
-    """The run folders, started or not, of the sweep in `folder`."""
-    return [folder / job for job in read_plan(folder).jobs]

@@ -6,7 +6,7 @@ import pytest
 from builders.base.errors import UserError
 from dgcli.report.selection import winners
 from dgcli.runs.folder import runs_under
-from dgcli.runs.plan import planned_folders
+from dgcli.runs.plan import read_plan
 from dgcli.sweep.spec import Spec
 from dgcli.sweep.sweep import sweep
 from tests.support.cli import dgcli
@@ -40,7 +40,7 @@ def test_a_moved_and_grown_sweep_runs_only_the_new_jobs(small):
     outcome = small(executor, Path("elsewhere"), trials=2)
     assert executor.performed == [first.replace("trial0", "trial1")]
     assert len(outcome.done) == 2
-    assert planned_folders(Path("elsewhere")) == [run.path for run in runs_under(Path("elsewhere"))]
+    assert read_plan(Path("elsewhere")).jobs == list(outcomes("elsewhere"))
 
 
 def test_a_job_equals_the_lone_run(small):
