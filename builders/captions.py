@@ -12,7 +12,8 @@ from builders.labels import CONTROL_CODES
 from builders.own.rows import Table, delimited_table, headless_table, is_json, json_table, json_values, texts_in
 from builders.text import read_text
 
-_NOISE = re.compile(CONTROL_CODES.pattern + r"|\|{3,}|[\ufffd\ufeff\u200b\ud800-\udfff]")
+_COLOUR_CODES = r"\x1b\[[0-9;]*m"
+_NOISE = re.compile(_COLOUR_CODES + "|" + CONTROL_CODES.pattern + r"|\|{3,}|[\ufffd\ufeff\u200b\ud800-\udfff]")
 
 
 class Entry(NamedTuple):

@@ -4,7 +4,6 @@ import hashlib
 import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from builders.base.places import usable_cores
 from builders.base.progress import progress
+from builders.base.threads import in_threads
 from builders.images import Unreadable, decode
 from builders.manifest import Dataset
 
@@ -54,13 +54,9 @@ def in_parallel(work: Callable[[int], None], indices: Sequence[int], label: str)
         return len(batch)
 
     batches: Iterator[Sequence[int]] = (indices[start : start + _BATCH] for start in range(0, len(indices), _BATCH))
-    pool = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
-    try:
-        with progress(label, len(indices)) as meter:
-            for done in pool.map(run, batches):
-                meter.advance(done)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with progress(label, len(indices)) as meter:
+        for done in in_threads(run, batches, min(usable_cores(), _MOST_THREADS)):
+            meter.advance(done)
 
 
 def inspect(dataset: Dataset, *, verify: bool) -> Findings:

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from builders.base.errors import UserError
 from builders.base.progress import progress, say, warn
+from builders.base.threads import in_threads
 from builders.cub import choices, inputs, original, release
 from builders.cub.birds import DOMAINS, Flock
 from builders.cub.inputs import Images
 from builders.cub.sheet import write_sheet
-from builders.cub.store import Picture, Store, in_threads, inspect
+from builders.cub.store import Picture, Store, inspect
 from builders.download import origin
 from builders.manifest import Dataset
 from builders.messages import counted
@@ -102,15 +103,16 @@ def _adopt_release(kind: str, options: Options, images: Images, store: Store) ->
 
 
 def _load_stylists(styles: dict[str, Style], files: Mapping[Published, Path], device: str) -> dict[str, "Stylist"]:
-    from builders.styles.stylist import Stylist, choose_device, one_core_per_call
+    from builders.base.hardware import find_device, one_core_per_call
+    from builders.styles.stylist import Stylist
 
-    chosen = choose_device(device)
+    chosen = find_device(device)
     with one_core_per_call():  # WCT measures its painting here
         return {domain: Stylist(style.load(files), chosen) for domain, style in styles.items()}
 
 
 def _style(domain: str, stylist: "Stylist", photos: Pictures, store: Store) -> None:
-    from builders.styles.stylist import one_core_per_call
+    from builders.base.hardware import one_core_per_call
 
     missing = store.missing(domain, photos)
     if not missing:

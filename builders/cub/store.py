@@ -2,11 +2,10 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from PIL import Image
 
@@ -14,23 +13,13 @@ from builders.base.errors import UserError
 from builders.base.files import Format, file_digest, remove_partials, replacing
 from builders.base.places import usable_cores
 from builders.base.progress import progress, say
+from builders.base.threads import in_threads
 from builders.images import Unreadable, open_rgb
 from builders.manifest import MANIFEST
 
 RECIPE = Format("dgcli-recipe", 1, "Delete it, and the same command makes that domain's images again.")
 
 _JPEG_QUALITY = 95
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-
-def in_threads(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
-    pool = ThreadPoolExecutor(threads)
-    try:
-        yield from pool.map(work, items)
-    finally:
-        pool.shutdown(cancel_futures=True)  # or Ctrl-C would wait for every image
 
 
 @dataclass(frozen=True)

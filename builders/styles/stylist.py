@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from builders.base.errors import DgcliError, UserError
+from builders.base.errors import DgcliError
+from builders.base.hardware import has_bfloat16
 from builders.base.places import usable_cores
 
 _SMALLEST_SIDE = 32  # WCT's deepest level needs two pixels to reflect
@@ -17,28 +17,11 @@ _GPU_BATCH_PIXELS = 2_000_000
 _GPU_THREADS = 3  # while one waits for the card, the others read and write files
 
 
-def choose_device(name: str) -> torch.device:
-    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    present = [*(["cuda", *cards] if cards else []), *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
-    if name.lower() not in ("auto", *present):
-        raise UserError(f"--device {name} is not on this machine. Choose from: auto, {', '.join(present)}.")
-    return torch.device(present[0] if name.lower() == "auto" else name.lower())
-
-
-def fastest_type(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware has instructions for it; emulated, it is slower than float32."""
-    if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device)[0] >= 8
-    else:
-        native = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
-    return torch.bfloat16 if native else torch.float32
-
-
 class Stylist:
     """Styles images of any size, and gives each back at its own size."""
 
     def __init__(self, network: Any, device: torch.device, dtype: torch.dtype | None = None) -> None:
-        dtype = dtype or fastest_type(device)
+        dtype = dtype or (torch.bfloat16 if has_bfloat16(device) else torch.float32)
         self.network = network.to(device, dtype, memory_format=torch.channels_last).eval()
         self.device = device
         self.precision = str(dtype).removeprefix("torch.")
@@ -71,14 +54,3 @@ class Stylist:
         except torch.OutOfMemoryError:
             raise DgcliError(f"{self.device} ran out of memory. Free it, or use --device cpu.") from None
         return [Image.fromarray(out[: old.height, : old.width]) for old, out in zip(images, styled, strict=True)]
-
-
-@contextmanager
-def one_core_per_call() -> Iterator[None]:
-    """Cores that each take a whole image never wait for one another, and their number changes no pixel."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -27,7 +27,7 @@ class Learner:
         task: Task,
         optimizer: str = "adam",
     ) -> None:
-        self.network, self.task, self.common = network, task, build(Common, hparams)
+        self.network, self.task, self.common = network.train(), task, build(Common, hparams)
         self.device, self.dtype = network.device, network.classifier.weight.dtype
         self.updates = 0
         self.featurizer_held = False
@@ -44,11 +44,10 @@ class Learner:
         self._separate = network.has_live_batch_norm and not mixes and any(m.separate_passes for m in self.methods)
 
     def network_groups(self) -> list[dict[str, Any]]:
-        """The featurizer's parameters, and the new ones."""
-        pretrained = list(self.network.featurizer.parameters())
-        known = set(map(id, pretrained))
-        new = [parameter for parameter in self.network.parameters() if id(parameter) not in known]
-        return [{"params": pretrained}, {"params": new, "factor": self.common.head_lr_factor}]
+        """The featurizer's parameters, and the new ones that prediction uses."""
+        network = self.network
+        new = [*network.classifier.parameters(), *(network.context.parameters() if network.context else ())]
+        return [{"params": network.featurizer.parameters()}, {"params": new, "factor": self.common.head_lr_factor}]
 
     def keep(self, name: str, state: T) -> T:
         if isinstance(state, nn.Module) or (isinstance(state, Tensor) and state.is_floating_point()):

@@ -21,18 +21,19 @@ class Optimisation:
         weight_decay: float,
         betas: tuple[float, float] = (0.9, 0.999),
     ) -> Optimizer:
-        """Each group has `params`, and may have a `factor` on the rate."""
+        """Each group has `params`, and may have a `factor` on the rate and a `weight_decay` of its own."""
         trained = []
         for group in groups:
             rate = lr * group.get("factor", 1)
+            decay = weight_decay if group.get("weight_decay") is None else group["weight_decay"]
             if params := [parameter for parameter in group["params"] if parameter.requires_grad]:
-                trained.append({"params": params, "lr": rate, "base_lr": rate})
+                trained.append({"params": params, "lr": rate, "base_lr": rate, "weight_decay": decay})
         fused = self.device.type != "mps" or None
         optimizer: Optimizer
         if self.kind == "sgd":
-            optimizer = torch.optim.SGD(trained, lr, momentum=0.9, weight_decay=weight_decay)
+            optimizer = torch.optim.SGD(trained, lr, momentum=0.9)
         else:
-            optimizer = torch.optim.Adam(trained, lr, betas, weight_decay=weight_decay, fused=fused)
+            optimizer = torch.optim.Adam(trained, lr, betas, fused=fused)
         self.optimizers.append(optimizer)
         return optimizer
 

@@ -4,7 +4,6 @@ Command files import their work inside the function, so that `--help` starts at 
 """
 
 import errno
-import importlib
 import io
 import signal
 import sys
@@ -14,15 +13,13 @@ import typer
 
 from builders.base.errors import DgcliError, UserError
 from builders.base.progress import errors
+from dgcli.cli import cache, demo, doctor, evaluate, explain, list, merge, predict, prepare, report, score, sweep, train
 
-COMMANDS = ("prepare", "train", "evaluate", "predict", "explain", "score", "sweep", "merge", "report", "list", "demo", "doctor", "cache")
+COMMANDS = (prepare, train, evaluate, predict, explain, score, sweep, merge, report, list, demo, doctor, cache)
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _name in COMMANDS:
-    try:  # TEMPORARY while commands are being written
-        app.command(_name)(importlib.import_module(f"dgcli.cli.{_name}").command)
-    except ModuleNotFoundError:
-        pass
+for _module in COMMANDS:
+    app.command(_module.__name__.rpartition(".")[2])(_module.command)
 
 
 def _print_version(asked: bool) -> None:

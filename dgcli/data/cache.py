@@ -6,7 +6,7 @@ checksum, so a stop at any moment or later damage costs only the pieces it touch
 
 import shutil
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,10 @@ from builders.base.errors import DgcliError
 from builders.base.files import digest_of, locked, remove_partials, replacing
 from builders.base.places import cache_dir
 from builders.base.progress import progress, warn
+from builders.base.threads import in_threads
 from builders.manifest import Dataset
+
+Compute = Callable[[np.ndarray], np.ndarray]
 
 _PIECE_IMAGES = 32
 _WRITTEN = 1 << 32
@@ -44,8 +47,8 @@ class RowCache:
         self.row_bytes = int(np.prod(row)) * self.dtype.itemsize
         self.path = cache_dir() / kind / f"{digest_of([key, self.shape])[:24]}.h5"
 
-    def filled(self, needed: np.ndarray, compute: Callable[[np.ndarray], np.ndarray], label: str) -> np.ndarray:
-        """All rows, memory-mapped. Those in `needed` are sure to be right."""
+    def filled(self, needed: np.ndarray, compute: Compute, label: str, threads: int = 1) -> np.ndarray:
+        """All rows, memory-mapped. Those in `needed` are sure to be right. Each thread computes whole pieces."""
         wanted = np.zeros(self.shape[0], bool)
         wanted[needed] = True
         with locked(self.path.with_suffix(".lock"), f"the cache {self.path}", wait=True):
@@ -60,13 +63,13 @@ class RowCache:
             if sums[stale].any():
                 warn(f"The cache {self.path} is damaged; the damaged part is being rebuilt.")
             if stale:
-                self._fill(stale, compute, label, values_at, sums_at)
+                pieces = [self.pieces[number] for number in stale]
+                results = in_threads(compute, pieces, threads) if threads > 1 else map(compute, pieces)
+                self._fill(stale, results, label, values_at, sums_at)
                 values = np.memmap(self.path, self.dtype, "r", values_at, self.shape)
         return values
 
-    def _fill(
-        self, stale: list[int], compute: Callable[[np.ndarray], np.ndarray], label: str, values_at: int, sums_at: int
-    ) -> None:
+    def _fill(self, stale: list[int], results: Iterable[np.ndarray], label: str, values_at: int, sums_at: int) -> None:
         rows = sum(len(self.pieces[number]) for number in stale)
         if rows * self.row_bytes > shutil.disk_usage(self.path.parent).free:
             raise DgcliError(
@@ -75,9 +78,9 @@ class RowCache:
             )
         # Ordinary writes, because a full disk kills a process that writes through a memory map.
         with self.path.open("rb+") as file, progress(label, rows) as meter:
-            for number in stale:
+            for number, result in zip(stale, results, strict=True):
                 piece = self.pieces[number]
-                computed = np.ascontiguousarray(compute(piece), self.dtype)
+                computed = np.ascontiguousarray(result, self.dtype)
                 for index, row in zip(piece.tolist(), computed, strict=True):
                     file.seek(values_at + index * self.row_bytes)
                     file.write(row.tobytes())

@@ -32,6 +32,8 @@ class Fitting:
     batch: int = 48
     lr: float = 5e-3
     feature_dropout: float = 0.3
+    blank_share: float = 0.1
+    """Sentences that are learnt without their image and class, for guided decoding to compare with."""
     max_words: int = 30
 
 
@@ -95,6 +97,7 @@ def fit(corpus: Corpus, training: Subjects, seed: int, fitting: Fitting, device:
             seen = torch.nn.functional.dropout(features[upload(rows, device)], fitting.feature_dropout)
             truth, captions = upload(labels[rows], device), table.batch(numbers, device)
             condition = explainer.condition(explainer.projection(seen), truth)
+            condition = condition * (torch.rand_like(condition[:, :1]) >= fitting.blank_share)
             (word_loss(explainer, captions, condition) + sentence_class_loss(explainer, captions, truth)).backward()
             optimizer.step()
             optimizer.zero_grad()

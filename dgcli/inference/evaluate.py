@@ -9,7 +9,7 @@ import numpy as np
 from builders.base.errors import UserError
 from builders.base.files import write_text
 from builders.base.names import choose, find
-from builders.base.progress import progress
+from builders.base.progress import progress, warn
 from builders.manifest import Dataset
 from dgcli.data.loader import Inputs
 from dgcli.data.splits import Parts, Splits, joined
@@ -40,11 +40,13 @@ def mean_of(scores: dict[str, dict[str, Any]], key: str) -> float | None:
     return sum(part[key] for part in scores.values()) / len(scores) if scores else None
 
 
-def write_leaderboard_files(run: Run, kind: str, predicted: dict[str, np.ndarray]) -> list[Path]:
+def write_leaderboard_files(run: Run, dataset: Dataset, predicted: dict[str, np.ndarray]) -> list[Path]:
     """One predicted class a line, in the order of WILDS's metadata, under the name that its leaderboard expects."""
+    if dataset.provenance.get("skipped"):
+        warn(f"{dataset.name} was prepared without some images, so the leaderboard will refuse these predictions.")
     files = []
     for split, classes in predicted.items():
-        name = f"{kind}_split:{split}_seed:{run.record['trial']}_epoch:best_pred.csv"
+        name = f"{dataset.kind}_split:{split}_seed:{run.record['trial']}_epoch:best_pred.csv"
         # Windows allows no colon in a file name.
         files.append(run.path / "predictions" / (name.replace(":", "-") if run.path.absolute().drive else name))
         write_text(files[-1], "".join(f"{label}\n" for label in classes.tolist()))
@@ -68,7 +70,7 @@ def evaluate(
     for name, indices in parts.items():
         by_class = accuracy_by(labels[indices], labels[indices] == predicted[name])
         scores[name] |= {"split": kinds[name], "classes": {model.card.classes[int(c)]: a for c, a in by_class.items()}}
-    files = write_leaderboard_files(run, data.kind, predicted) if data.protocol == "wilds" and data is not other else []
+    files = write_leaderboard_files(run, data, predicted) if data.protocol == "wilds" and data is not other else []
     tested = {name: part for name, part in scores.items() if kinds[name] != "validation"}
     return {
         "run": str(run.path),

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from builders.base.errors import DgcliError, UserError
 from builders.base.files import Format, digest_of, locked, remove_partials, replacing
-from builders.base.places import cache_dir
+from builders.base.hardware import one_core_per_call
+from builders.base.places import cache_dir, usable_cores
 from builders.base.progress import warn
 from builders.manifest import Dataset
 from dgcli.data.cache import RowCache, image_pieces
@@ -25,6 +27,8 @@ from dgcli.models.devices import autocast
 from dgcli.models.tensors import read_description, read_weights, write_weights
 
 BACKBONE_FORMAT = Format("dgcli-backbone", 1, "Restore it from a copy, or delete the run's folder and train again.")
+
+_MOST_THREADS = 32
 
 _verified: set[tuple[Path, int, int]] = set()
 
@@ -63,8 +67,8 @@ class FrozenBackbone:
             backbone.load_state_dict(weights)
         except RuntimeError as error:
             raise UserError(
-                f"{self.file} does not fit this version of {self.spec.library} ({str(error)[:200]}). Install the version "
-                "that wrote it, or for a new run, `dgcli cache --clear backbones`."
+                f"{self.file} does not fit this version of {self.spec.library} ({str(error)[:200]}). "
+                "Install the version that wrote it, or for a new run, `dgcli cache --clear backbones`."
             ) from None
         return backbone.requires_grad_(False).eval().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -75,10 +79,13 @@ class FrozenBackbone:
     def features(
         self, dataset: Dataset, preprocessing: Preprocessing, needed: np.ndarray, workers: int | None = None
     ) -> FeatureInputs:
-        images = ImageInputs(dataset.image_path, dataset.decoding, preprocessing, self.device, workers)
+        on_cpu, loading = self.device.type == "cpu", threading.Lock()
+        images = ImageInputs(dataset.image_path, dataset.decoding, preprocessing, self.device, 1 if on_cpu else workers)
 
         @torch.no_grad()
         def extract(piece: np.ndarray) -> np.ndarray:
+            with loading:
+                self.module  # noqa: B018 (the first thread loads it for all)
             features = self(images.load(piece)).cpu().numpy()
             if not np.isfinite(features).all():
                 raise DgcliError(f"{self.spec.name} overflows in {self.precision}. Use --set precision=float32.")
@@ -86,7 +93,10 @@ class FrozenBackbone:
 
         key = [dataset.fingerprint, dataset.decoding, self.digest, asdict(preprocessing), self.precision]
         cache = RowCache("features", key, image_pieces(dataset), (self.spec.features,), np.float32)
-        return FeatureInputs(cache.filled(needed, extract, "Extracting features"), self.device)
+        # Every core, even inside a sweep's one-core worker: the others are waiting for this cache.
+        threads = min(workers or usable_cores(), _MOST_THREADS) if on_cpu else 1
+        with one_core_per_call():
+            return FeatureInputs(cache.filled(needed, extract, "Extracting features", threads), self.device)
 
     def share(self, destination: Path) -> None:
         """Give a run its own copy, which costs no disk where a hard link is possible."""

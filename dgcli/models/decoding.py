@@ -18,6 +18,8 @@ class Decoding:
     """No word twice in a row, and no three words in a row twice."""
     rerank: float = 0.0
     """The weight of the sentence classifier's log-probability of the class, beside the mean one of the words."""
+    guidance: float = 0.0
+    """How much to prefer words that are likelier for this image than for a blank one (Ho and Salimans, 2022)."""
 
 
 @torch.no_grad()
@@ -41,15 +43,18 @@ def _beam_search(explainer: Explainer, condition: Tensor, decoding: Decoding) ->
     """`beam` sentences for each row of `condition`, one after another, with their log-probabilities."""
     count, beam = len(condition), decoding.beam
     condition = condition.repeat_interleave(beam, 0)
+    copies = 2 if decoding.guidance else 1
+    condition = torch.cat([condition, torch.zeros_like(condition)][:copies])
     word, state = explainer.start(condition)
+    word = word[: count * beam]
     totals = condition.new_full((count, beam), -torch.inf)
     totals[:, 0] = 0
     tokens = word.new_zeros(count * beam, 0)
     ended = torch.zeros_like(word, dtype=torch.bool)
     first_rows = torch.arange(count, device=word.device)[:, None] * beam
     for position in range(MAX_WORDS):
-        logits, state = explainer.next_word(word, condition, state)
-        scores = logits.log_softmax(1)
+        logits, state = explainer.next_word(word.repeat(copies), condition, state)
+        scores = _guided(*logits.log_softmax(1).chunk(2), decoding.guidance) if copies == 2 else logits.log_softmax(1)
         scores[:, UNKNOWN] = -torch.inf
         if position == 0:
             scores[:, END] = -torch.inf
@@ -60,12 +65,17 @@ def _beam_search(explainer: Explainer, condition: Tensor, decoding: Decoding) ->
         totals, chosen = (totals.view(-1, 1) + scores).view(count, -1).topk(beam)
         parents, word = (chosen // scores.shape[1] + first_rows).flatten(), (chosen % scores.shape[1]).flatten()
         word = word.masked_fill(totals.flatten().isinf(), END)  # a small vocabulary may not fill the beam
-        state = (state[0][parents], state[1][parents], state[2][parents], state[3][parents])
+        rows = torch.cat([parents, parents + len(parents)][:copies])
+        state = (state[0][rows], state[1][rows], state[2][rows], state[3][rows])
         tokens = torch.cat([tokens[parents], word[:, None]], 1)
         ended = word == END
         if ended.all():
             break
     return Sentences(tokens, ((tokens != END).sum(1) + 1).clamp(max=tokens.shape[1])), totals.flatten()
+
+
+def _guided(scores: Tensor, blank: Tensor, guidance: float) -> Tensor:
+    return (scores + guidance * (scores - blank)).log_softmax(1)
 
 
 def _block_repeats(scores: Tensor, tokens: Tensor) -> None:

@@ -9,28 +9,18 @@ from functools import cache
 import psutil
 import torch
 
-from builders.base.errors import DgcliError, UserError
+from builders.base.errors import DgcliError
+from builders.base.hardware import find_device, has_bfloat16
 
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    kind, _, number = name.lower().partition(":")
-    if kind not in ("cpu", "cuda", "mps") or not (number.isdecimal() or not number):
-        raise UserError(f"Unknown device {name!r}. Choose from: auto, cpu, cuda, cuda:N, mps.")
-    count = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}[kind]
-    if int(number or 0) >= count:
-        raise UserError(
-            f"Device {name!r} is not available: PyTorch sees {count} of that kind (CUDA_VISIBLE_DEVICES applies). "
-            "Use --device cpu, or run `dgcli doctor`."
-        )
-    device = torch.device(kind, int(number or 0)) if kind == "cuda" else torch.device(kind)
-    if kind == "cuda":
+    device = find_device(name)
+    if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
-    elif kind == "cpu":
+    elif device.type == "cpu":
         _keep_freed_memory()
     return device
 
@@ -45,13 +35,9 @@ def _keep_freed_memory() -> None:
 
 
 def fastest_precision(device: torch.device) -> str:
-    """Half precision only where the hardware computes in it; emulated, it is slower than float32."""
-    if device.type == "cuda":
-        major, _ = torch.cuda.get_device_capability(device)
-        return "bfloat16" if major >= 8 else "float16" if major == 7 else "float32"
-    if device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)():
+    if has_bfloat16(device):
         return "bfloat16"
-    return "float32"
+    return "float16" if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 7 else "float32"
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

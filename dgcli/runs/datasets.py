@@ -30,8 +30,8 @@ def dataset_of(run: Run) -> Dataset:
     dataset = open_dataset(asked if asked and (Path(asked) / manifest.MANIFEST).is_file() else stored["name"])
     if dataset.fingerprint != stored["fingerprint"]:
         raise UserError(
-            f"{dataset.folder} is no longer the dataset that {run.path} was trained on: it was prepared again with other "
-            f"contents. Train again, or score the model on the new one with `dgcli evaluate {run.path} --dataset "
-            f"{dataset.name}`."
+            f"{dataset.folder} is no longer the dataset that {run.path} was trained on: it was prepared again with "
+            f"other contents. Train again, or score the model on the new one with `dgcli evaluate {run.path} "
+            f"--dataset {dataset.name}`."
         )
     return dataset

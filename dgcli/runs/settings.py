@@ -24,7 +24,7 @@ class Settings:
     warmup_steps: int = hparam(0, "The rate rises linearly over these first steps.")
     epochs: int = hparam(0, "WILDS: passes over the data, in place of steps and eval_every.")
     groups_per_batch: int = hparam(2, "WILDS: groups in a batch, for methods that compare groups.", ge=1)
-    adapter_width: int = hparam(256, "Hidden units of the adapter.", ge=1, only="frozen")
+    adapter_width: int = hparam(128, "Hidden units of the adapter.", ge=1, only="frozen")
     lora_rank: int = hparam(0, "Fine-tune a ViT through LoRA of this rank; 0 tunes all of it.", only="fine-tuning")
     head_init: Literal["random", "class-names"] = hparam("random", "class-names needs an open_clip backbone.")
     init_seed: int | None = hparam(None, "Seeds the new layers alone, so that runs can be merged.")

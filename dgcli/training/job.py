@@ -1,8 +1,6 @@
 """Everything that one run trains with: its data, network and learner."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +8,7 @@ import torch
 from torch import Tensor
 
 from builders.base.errors import UserError
+from builders.base.threads import in_threads
 from builders.manifest import Dataset
 from dgcli.algorithms.base import Batch, Task
 from dgcli.algorithms.draws import Draws
@@ -31,7 +30,6 @@ from dgcli.models.tensors import digest_weights
 from dgcli.models.text_encoders import class_name_weights
 from dgcli.runs.recipe import Recipe
 
-_AHEAD = 3
 _STANDARDISING_SAMPLE = 20_000
 
 
@@ -169,21 +167,13 @@ class Job:
 
     def batches(self, steps: range, *, ahead: bool | None = None) -> Iterator[Batch]:
         """A card is fed from another thread. On a CPU, that thread would only take cores from training."""
-        if not (self.device.type == "cuda" and not self.frozen if ahead is None else ahead):
-            yield from map(self.batch, steps)
-            return
-        coming: deque[Future[Batch]] = deque()
-        with ThreadPoolExecutor(1, initializer=self._use_device) as feeder:
-            for step in steps:
-                coming.append(feeder.submit(self.batch, step))
-                if len(coming) > _AHEAD:
-                    yield coming.popleft().result()
-            while coming:
-                yield coming.popleft().result()
+        if self.device.type == "cuda" and not self.frozen if ahead is None else ahead:
+            return in_threads(self._batch_from_thread, steps, 1)
+        return map(self.batch, steps)
 
-    def _use_device(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
+    def _batch_from_thread(self, step: int) -> Batch:
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):  # the current card is set per thread
+            return self.batch(step)
 
     def training_images(self, count: int) -> Iterable[Tensor]:
         return (batch.x for batch in self.batches(range(min(count, self.recipe.settings.steps))))

@@ -26,7 +26,7 @@ def conclude(
     save_model(run.model_file, network, card)
     test, predicted = score_parts(network, validator.inputs, dataset, splits.test)
     if dataset.protocol == "wilds":
-        write_leaderboard_files(run, dataset.kind, predicted)
+        write_leaderboard_files(run, dataset, predicted)
     accuracy = float(np.mean(list(selected["validation"].values())))
     collapsed = validator.is_at_chance(accuracy, splits.validation)
     if collapsed:

@@ -1,4 +1,4 @@
-"""Time and peak memory of `dgcli prepare folder --no-verify`, at two sizes."""
+"""Time and peak memory of `dgcli prepare folder --no-verify`, and the memory of training on it, at two sizes."""
 
 import os
 import subprocess
@@ -31,7 +31,20 @@ def _index(count):
     with tempfile.TemporaryDirectory() as folder:
         images = make_tree(f"{folder}/images", count)
         command = command_line("prepare", "folder", "--from", images, "--name", "many", "--no-verify")
-        return _run(command, folder), _run([sys.executable, "-c", _REOPEN], folder)
+        small = (
+            "--preset",
+            "demo",
+            "--image-size",
+            16,
+            "--steps",
+            100,
+            "--set",
+            "eval_every=100",
+            "--set",
+            "pack=none",
+        )
+        train = command_line("train", *small, "--set", "holdout_fraction=0.01", "--target", "none", "--device", "cpu")
+        return _run(command, folder), _run([sys.executable, "-c", _REOPEN], folder), _run(train, folder)
 
 
 def measure(count=600_000):
@@ -47,4 +60,5 @@ def measure(count=600_000):
         row(f"Indexing {count:,} files: peak memory", 0, 1, "MB", "under 1,000 MB"),
         row(f"Loading and checking {count:,} files: time", 1, 0, "s", ""),
         row(f"Loading and checking {count:,} files: peak memory", 1, 1, "MB", ""),
+        row(f"Training on {count:,} images: peak memory", 2, 1, "MB", "within 1,000 MB"),
     ]

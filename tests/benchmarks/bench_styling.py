@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from PIL import Image
 
+from builders.base.hardware import one_core_per_call
 from builders.base.places import usable_cores
-from builders.cub.store import in_threads
+from builders.base.threads import in_threads
 from builders.styles import weights
 from builders.styles.models import LABELS, Style
-from builders.styles.stylist import Stylist, one_core_per_call
+from builders.styles.stylist import Stylist
 from tests.benchmarks.rows import Row
 from tests.support import birds
 from tests.support.needs import ROOT

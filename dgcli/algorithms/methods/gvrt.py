@@ -32,6 +32,8 @@ class GVRT(Algorithm):
         reward_weight: float = hparam(1.0, "Weight of the REINFORCE term inside the explanation loss.")
         reward_start: int = hparam(0, "The step at which that term joins.")
         reward_baseline: bool = hparam(False, "Subtract the other sentences' mean reward.")
+        text_lr: float | None = hparam(None, "Rate of the two modules, if not that of the head.", gt=0)
+        text_weight_decay: float | None = hparam(None, "Their weight decay, if not that of the rest.")
         text_batch: int = hparam(0, "Images per step that train the generator; 0 takes all.")
         max_words: int = hparam(80, "Sentences are cut here in training.", ge=2)
         min_word_count: int = hparam(1, "Rarer words stay out of the vocabulary.", ge=1)
@@ -53,7 +55,10 @@ class GVRT(Algorithm):
         self.grounding = Grounding(self)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        return [{"params": self.grounding.embedder.parameters(), "factor": self.learner.common.head_lr_factor}]
+        hp, common, explainer = self.hp, self.learner.common, self.grounding.explainer
+        parameters = [*self.grounding.embedder.parameters(), *(explainer.parameters() if explainer else ())]
+        factor = common.head_lr_factor if hp.text_lr is None else hp.text_lr / common.lr
+        return [{"params": parameters, "factor": factor, "weight_decay": hp.text_weight_decay}]
 
     def losses(self, out: Outputs) -> dict[str, Loss]:
         return self.grounding.losses(out)

@@ -51,7 +51,7 @@ class MixStyle(Algorithm):
         return tapping(inner[:2], partial(self._mix, batch, [(halves[i, 0], halves[j, 1]) for i, j in pairs]))
 
     def _mix(self, batch: Batch, circles: list[tuple[np.ndarray, ...]], maps: Tensor) -> Tensor:
-        """Each circle is active or not on its own. Its members take their partners from its other half, if it has two."""
+        """Each circle is active or not on its own. If it has two halves, each takes partners from the other."""
         draws, partners = batch.draws, np.arange(len(maps))
         active = draws.uniform("active", len(circles)) < self.hp.mix_probability
         if not active.any():

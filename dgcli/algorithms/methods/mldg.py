@@ -38,11 +38,12 @@ class MLDG(Algorithm):
         parameters = [parameter for group in groups for parameter in group["params"]]
         rates = [group["lr"] for group in groups for _ in group["params"]]
         state = [*parameters, *self.network.buffers()]
-        start = [tensor.detach().clone() for tensor in state]
         total, loss = [torch.zeros_like(parameter) for parameter in parameters], batch.x.new_zeros(())
         for i, j in self._pairs(batch.draws.permutation("domain_order", len(x))):
             inner_loss = F.cross_entropy(self.network(x[i]), y[i])
             inner = optimisation.gradients(inner_loss, parameters)
+            # Taken after that pass: without its statistics, batch norm that is not frozen would never get any.
+            start = [tensor.detach().clone() for tensor in state]
             self._first_adam_step(parameters, inner, rates)
             outer_loss = F.cross_entropy(self.network(x[j]), y[j])
             outer = optimisation.gradients(outer_loss, parameters)

@@ -70,8 +70,8 @@ def _describe_local(path: Path) -> tuple[str, dict[str, Any]]:
     architecture = config.get("architecture") or re.split(r"[-.]", path.name)[0]
     if not timm.is_model(architecture):
         raise UserError(
-            f"Cannot tell which network {path} holds. Name the file after its timm architecture (resnet50.pth), or give "
-            "a folder saved by timm, transformers or open_clip, with its config file."
+            f"Cannot tell which network {path} holds. Name the file after its timm architecture (resnet50.pth), "
+            "or give a folder saved by timm, transformers or open_clip, with its config file."
         )
     file = path if path.is_file() else next((folder / n for n in _WEIGHT_FILES if (folder / n).is_file()), None)
     if file is None:

@@ -35,7 +35,10 @@ class TransformersBackbone(Backbone):
         return [stem, *stages] if stages and stem else []
 
     def _enable_checkpointing(self) -> None:
-        self.body.gradient_checkpointing_enable({"use_reentrant": False})
+        if hasattr(self.body, "activation_checkpointing_enable"):  # its name in newer releases
+            self.body.activation_checkpointing_enable({"use_reentrant": False})
+        else:
+            self.body.gradient_checkpointing_enable({"use_reentrant": False})
 
 
 def load(name: str, image_size: int, pretrained: bool) -> Backbone:

@@ -1,0 +1,33 @@
+"""`python -m tests.benchmarks [TOPIC...]` prints each figure beside a baseline measured in the same run."""
+
+import importlib
+import os
+import platform
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from builders.base.places import usable_cores
+from builders.base.progress import errors
+from dgcli.models import devices
+
+TOPICS = sorted(file.stem.removeprefix("bench_") for file in Path(__file__).parent.glob("bench_*.py"))
+
+
+def main(topics):
+    if unknown := set(topics) - set(TOPICS):
+        sys.exit(f"Unknown topic {unknown.pop()}. Choose from: {', '.join(TOPICS)}.")
+    errors.quiet, started = True, time.perf_counter()
+    print(f"{platform.machine()}, {usable_cores()} cores; {devices.describe(devices.find_device('auto'))}\n")
+    print("| Work | dgcli | Baseline | Ratio | Target |\n|---|---|---|---|---|")
+    for topic in topics:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ.update({f"DGCLI_{name.upper()}": f"{scratch}/{name}" for name in ("data", "runs", "cache")})
+            for row in importlib.import_module(f"tests.benchmarks.bench_{topic}").measure():
+                print(f"| {' | '.join(row)} |", flush=True)
+    print(f"\n{time.perf_counter() - started:.0f} s in all")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or TOPICS)

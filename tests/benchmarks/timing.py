@@ -1,0 +1,47 @@
+"""Clocks and ready-made jobs for the benchmarks."""
+
+import statistics
+import time
+
+import torch
+
+from dgcli.models import devices
+from dgcli.runs.recipe import resolve
+from dgcli.runs.request import Request
+from dgcli.training.job import Job
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
+def seconds(work, repeats):
+    """The median, after one call that is not timed."""
+    times = []
+    for _ in range(repeats + 1):
+        started = time.perf_counter()
+        work()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[1:])
+
+
+def untrained(algo, dataset, backbone, device, *, steps=None, image_size=None, **overrides):
+    """DomainBed's settings on random weights, which cost what pretrained ones do."""
+    precision = devices.fastest_precision(torch.device(device))
+    overrides = {"pretrained": False, "freeze_bn": True, "precision": precision, **overrides}
+    return Request(
+        algo,
+        dataset.name,
+        preset="domainbed",
+        backbone=backbone,
+        steps=steps,
+        image_size=image_size,
+        overrides=overrides,
+    )
+
+
+def step_seconds(request, dataset, device):
+    """One update on a batch that is already on the device."""
+    job = Job(resolve(request, dataset, gpu=device != "cpu"), dataset, devices.choose_device(device))
+    batch, burst = job.batch(0), 1 if device == "cpu" else 10
+    return seconds(lambda: [job.learner.update(batch) for _ in range(burst)], 2) / burst

@@ -1,0 +1,56 @@
+import itertools
+
+import torch
+
+from dgcli.data.texts import END, UNKNOWN, Vocabulary
+from dgcli.models import decoding
+from dgcli.models.decoding import Decoding, decode
+from dgcli.models.explainer import Explainer, Sentences
+
+WORDS = ("<end>", "<unknown>", "a", "b", "c")
+
+
+def explainer_and_inputs(count=6):
+    torch.manual_seed(3)
+    explainer = Explainer(Vocabulary(WORDS), 3, 2, width=8)
+    for parameter in explainer.parameters():
+        parameter.data *= 4
+    return explainer, torch.randn(count, 3), torch.arange(count) % 2
+
+
+def test_greedy_takes_the_likeliest_word_each_time():
+    explainer, features, labels = explainer_and_inputs()
+    for row, sentence in enumerate(decode(explainer, features, labels, Decoding())):
+        condition = explainer.condition(explainer.projection(features[[row]]), labels[[row]])
+        (word, state), words = explainer.start(condition), []
+        while len(words) < 80 and (not words or words[-1] != END):
+            logits, state = explainer.next_word(word, condition, state)
+            logits[:, [UNKNOWN] if words else [UNKNOWN, END]] = -torch.inf
+            words.append(int(word := logits.argmax(1)))
+        assert sentence == explainer.vocabulary.decode(words)
+
+
+def test_a_beam_wide_enough_finds_the_best_sentence_with_and_without_reranking(monkeypatch):
+    monkeypatch.setattr(decoding, "MAX_WORDS", 3)
+    explainer, features, labels = explainer_and_inputs()
+    rows = [[*words, END][:3] for size in (1, 2, 3) for words in itertools.product((2, 3, 4), repeat=size)]
+    every = Sentences(torch.tensor([row + [END] * (3 - len(row)) for row in rows]), torch.tensor(list(map(len, rows))))
+    found = {}
+    for rerank in (0, 30):
+        found[rerank] = decode(explainer, features, labels, Decoding(beam=50, rerank=rerank))
+        for row, sentence in enumerate(found[rerank]):
+            condition = explainer.condition(explainer.projection(features[[row]]), labels[[row]]).expand(len(rows), -1)
+            merit = explainer.read(every, condition)[0].sum(1) / every.lengths
+            merit += rerank * explainer.sentence_classifier(every).log_softmax(1)[:, labels[row]]
+            assert sentence == explainer.vocabulary.decode(rows[merit.argmax()])
+    assert found[0] != found[30]
+
+
+def test_repeats_are_blocked_on_request():
+    explainer, features, labels = explainer_and_inputs(1)
+    explainer.output.bias.data = torch.tensor([-50.0, 90, 60, 30, 0])
+    assert decode(explainer, features, labels, Decoding()) == [" ".join("a" * 80)]
+    words = decode(explainer, features, labels, Decoding(beam=3, block_repeats=True))[0].split()
+    triples = list(zip(words, words[1:], words[2:], strict=False))
+    assert len(set(triples)) == len(triples) > 3
+    assert all(a != b for a, b in itertools.pairwise(words))
