@@ -21,6 +21,8 @@ _HOMES = {
     "explain_run": "dgcli.explain.explain:explain",
     "score_sentences": "dgcli.scoring.metrics",
     "Spec": "dgcli.sweep.spec",
+    "Local": "dgcli.sweep.local",
+    "Slurm": "dgcli.sweep.slurm",
     "run_sweep": "dgcli.sweep.sweep:sweep",
     "build_report": "dgcli.report.tables",
     "render_report": "dgcli.report.formats:render",

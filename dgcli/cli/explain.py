@@ -22,6 +22,7 @@ def command(
         bool | None, typer.Option("--block-repeats/--allow-repeats", help="Keep a sentence from repeating itself.")
     ] = None,
     rerank: Annotated[float | None, typer.Option(help="How much to prefer sentences that give the class away.")] = None,
+    guidance: Annotated[float | None, typer.Option(help="How much to prefer words particular to the image.")] = None,
     device: options.Device = "auto",
     out: Annotated[Path | None, typer.Option(help="Folder for the pages. By default, explain/ in the run.")] = None,
     as_json: options.Json = False,
@@ -45,6 +46,7 @@ def command(
         beam=beam,
         block_repeats=block_repeats,
         rerank=rerank,
+        guidance=guidance,
         out=out,
         device=device,
     )

@@ -23,7 +23,7 @@ from dgcli.models.decoding import Decoding, decode
 from dgcli.models.devices import explaining_memory_errors
 from dgcli.runs.folder import EXPLANATION_FORMAT, Run
 
-DEFAULT_DECODING = Decoding(beam=5, block_repeats=True, rerank=0.1)
+DEFAULT_DECODING = Decoding(beam=5, block_repeats=True, rerank=0.1, guidance=2.0)
 """Chosen on source validation images; see docs/explanations.md."""
 
 _MOST_TRAINING_IMAGES = 8000
@@ -40,17 +40,19 @@ def explain(
     beam: int | None = None,
     block_repeats: bool | None = None,
     rerank: float | None = None,
+    guidance: float | None = None,
     out: Path | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
     for flag, value in (("--limit", limit), ("--cards", cards), ("--beam", beam)):
         if value is not None and value < 1:
             raise UserError(f"{flag} must be at least 1, not {value}.")
-    if rerank is not None and not 0 <= rerank < np.inf:
-        raise UserError(f"--rerank must be 0 or more, not {rerank}.")
+    for flag, weight in (("--rerank", rerank), ("--guidance", guidance)):
+        if weight is not None and not 0 <= weight < np.inf:
+            raise UserError(f"{flag} must be 0 or more, not {weight}.")
     files = image_files(paths)
     model = TrainedModel(run, device)
-    asked: dict[str, Any] = {"beam": beam, "block_repeats": block_repeats, "rerank": rerank}
+    asked: dict[str, Any] = {"beam": beam, "block_repeats": block_repeats, "rerank": rerank, "guidance": guidance}
     # The paper's own generator is decoded as the paper does it.
     as_in_paper = model.network.explainer and not run.record["settings"]["refit_generator"]
     decoding = replace(

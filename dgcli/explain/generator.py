@@ -31,7 +31,7 @@ class Fitting:
     most_steps: int = 6000
     batch: int = 48
     lr: float = 5e-3
-    feature_dropout: float = 0.3
+    feature_dropout: float = 0.2
     blank_share: float = 0.1
     """Sentences that are learnt without their image and class, for guided decoding to compare with."""
     max_words: int = 30

@@ -1,5 +1,6 @@
 """Choosing the sentence to show: beam search, of which greedy decoding is the width-1 case."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -9,13 +10,14 @@ from dgcli.data.texts import END, UNKNOWN
 from dgcli.models.explainer import MAX_WORDS, Explainer, Sentences
 
 _BATCH = 64
+_PLAUSIBLE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Decoding:
     beam: int = 1
     block_repeats: bool = False
-    """No word twice in a row, and no three words in a row twice."""
+    """No word again within two places (as in "red and red"), and no three words in a row twice."""
     rerank: float = 0.0
     """The weight of the sentence classifier's log-probability of the class, beside the mean one of the words."""
     guidance: float = 0.0
@@ -54,7 +56,9 @@ def _beam_search(explainer: Explainer, condition: Tensor, decoding: Decoding) ->
     first_rows = torch.arange(count, device=word.device)[:, None] * beam
     for position in range(MAX_WORDS):
         logits, state = explainer.next_word(word.repeat(copies), condition, state)
-        scores = _guided(*logits.log_softmax(1).chunk(2), decoding.guidance) if copies == 2 else logits.log_softmax(1)
+        scores = logits.log_softmax(1)
+        if decoding.guidance:
+            scores = _guided(scores, tokens, decoding.guidance)
         scores[:, UNKNOWN] = -torch.inf
         if position == 0:
             scores[:, END] = -torch.inf
@@ -74,12 +78,18 @@ def _beam_search(explainer: Explainer, condition: Tensor, decoding: Decoding) ->
     return Sentences(tokens, ((tokens != END).sum(1) + 1).clamp(max=tokens.shape[1])), totals.flatten()
 
 
-def _guided(scores: Tensor, blank: Tensor, guidance: float) -> Tensor:
-    return (scores + guidance * (scores - blank)).log_softmax(1)
+def _guided(scores: Tensor, tokens: Tensor, guidance: float) -> Tensor:
+    """`scores` are those given the image, then those given a blank. Only new and plausible words are favoured:
+    otherwise the rarest word about the class wins, again and again.
+    """
+    scores, blank = scores.chunk(2)
+    favoured = (scores >= scores.amax(1, keepdim=True) + math.log(_PLAUSIBLE_SHARE)).scatter_(1, tokens, False)
+    gain = scores - blank
+    return (scores + guidance * torch.where(favoured, gain, gain.clamp(max=0))).log_softmax(1)
 
 
 def _block_repeats(scores: Tensor, tokens: Tensor) -> None:
-    scores.scatter_(1, tokens[:, -1:], -torch.inf)
+    scores.scatter_(1, tokens[:, -2:], -torch.inf)
     if tokens.shape[1] > 2:
         seen = (tokens[:, :-2] == tokens[:, -2:-1]) & (tokens[:, 1:-1] == tokens[:, -1:])
         scores.scatter_(1, tokens[:, 2:].masked_fill(~seen, UNKNOWN), -torch.inf)

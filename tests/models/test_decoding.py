@@ -54,3 +54,10 @@ def test_repeats_are_blocked_on_request():
     triples = list(zip(words, words[1:], words[2:], strict=False))
     assert len(set(triples)) == len(triples) > 3
     assert all(a != b for a, b in itertools.pairwise(words))
+
+
+def test_guidance_favours_only_plausible_new_words_that_the_image_makes_likelier():
+    seen, blank = torch.tensor([[0.4, 0.29, 0.3, 0.01]]), torch.tensor([[0.8, 0.1, 0.0999, 0.0001]])
+    guided = decoding._guided(torch.cat([seen, blank]).log(), torch.tensor([[2]]), 1).exp()
+    expected = torch.tensor([[0.4 * 0.5, 0.29 * 2.9, 0.3, 0.01]])
+    assert torch.allclose(guided, expected / expected.sum())

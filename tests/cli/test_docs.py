@@ -1,0 +1,87 @@
+"""What the manual tells people to type does work."""
+
+import os
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import dgcli as package
+from dgcli import listing
+from dgcli.cli.main import COMMANDS
+from dgcli.runs.folder import open_run
+from tests.support.cli import dgcli, dgcli_process
+from tests.support.needs import ROOT, hub_model
+from tests.support.toy import FROZEN, toy_dataset, toy_folder
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+def blocks(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
+
+
+def commands(name):
+    return [shlex.split(line)[1:] for block in blocks(name, "sh") for line in block.splitlines()]
+
+
+def test_the_tutorial_runs_as_typed():
+    hub_model("facebook/dinov2-small")
+    toy_folder(Path("photos"), per_class=4, domains=2).joinpath("dim").rename("photos/river")
+    outputs = [dgcli(*command).out for command in commands("tutorial.md")]
+    assert "Test accuracy on river" in outputs[1]
+    assert "RIDG" in Path("report.html").read_text(encoding="utf-8")
+    assert "photos/river/red/00.png" in outputs[-1].replace(os.sep, "/")
+
+
+def test_a_method_from_another_package():
+    (source,), (project,) = blocks("adding-a-method.md", "python"), blocks("adding-a-method.md", "toml")
+    installed = Path("site/spread-1.0.dist-info")
+    installed.mkdir(parents=True)
+    Path("site/spread.py").write_text(source, encoding="utf-8")
+    (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: spread\nVersion: 1.0\n", encoding="utf-8")
+    ((group, entries),) = tomllib.loads(project)["project"]["entry-points"].items()
+    lines = [f"[{group}]", *(f"{name} = {value}" for name, value in entries.items()), "broken = missing:Method"]
+    (installed / "entry_points.txt").write_text("\n".join(lines), encoding="utf-8")
+    toy_dataset()
+    environment, (show, train) = {**os.environ, "PYTHONPATH": "site"}, commands("adding-a-method.md")
+    shown = dgcli_process(*show, env=environment)
+    assert "spread_weight" in shown.out
+    assert "missing:Method was not loaded" in shown.err
+    assert dgcli_process(*train, *FROZEN, "--steps", 150, "--json", env=environment).json["test_accuracy"] > 0.7
+    assert open_run(None).log()[-1]["losses"]["spread.penalty"] > 0
+    assert dgcli("predict", open_run(None).path, "toy-images/mid/red/00.png", "--json").json[0]["label"] == "red"
+
+
+def test_the_python_example_runs_and_every_public_name_is_documented(capsys):
+    toy_folder(Path("photos"), per_class=3)
+    exec(blocks("python.md", "python")[0], {})
+    assert "RIDG" in capsys.readouterr().out
+    for name in package.__all__:
+        assert callable(getattr(package, name))
+        assert f"`{name}" in page("python.md")
+
+
+def test_the_methods_page_has_every_method_with_its_paper_needs_and_hyperparameters():
+    rows = {line.split("`")[1]: line for line in page("methods.md").splitlines() if line.startswith("| `")}
+    for method in listing.algorithms():
+        for fact in (method["paper"], *method["needs"], *(f"`{field['name']}`" for field in method["hparams"])):
+            assert fact in rows[method["name"]]
+
+
+def test_the_commands_page_has_every_command_setting_and_preset():
+    names = [module.__name__.rpartition(".")[2] for module in COMMANDS]
+    for name in (*names, *(row["name"] for row in (*listing.settings(), *listing.presets()))):
+        assert f"`{name}" in page("commands.md")
+
+
+@pytest.mark.parametrize("file", PAGES, ids=lambda file: file.name)
+def test_links_lead_somewhere(file):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", file.read_text(encoding="utf-8")):
+        assert (file.parent / target).exists()
