@@ -113,7 +113,7 @@ def _adapter(kind: Any, bounds: tuple[tuple[str, Any], ...]) -> pydantic.TypeAda
 def fields_of(holder: type) -> dict[str, Field]:
     """By the name that users type: `lambda_` is `lambda`."""
     types = typing.get_type_hints(holder)
-    blank = {"help": "", "search": None, "bounds": {}, "like": None, "only": None}
+    blank: dict[str, Any] = {"help": "", "search": None, "bounds": {}, "like": None, "only": None}
     fields = (
         Field(f.name.removesuffix("_"), f.name, f.default, type=types[f.name], **{**blank, **f.metadata})
         for f in dataclasses.fields(holder)

@@ -23,6 +23,7 @@ from builders.manifest import Dataset
 Compute = Callable[[np.ndarray], np.ndarray]
 
 _PIECE_IMAGES = 32
+_HEADER_BYTES = 8192
 _WRITTEN = 1 << 32
 
 
@@ -101,6 +102,10 @@ class RowCache:
         return self._offsets()
 
     def _create(self, path: Path) -> None:
+        # A rehearsal, because HDF5 cannot close a file on a full disk, and hides the cause.
+        with path.open("wb") as trial:
+            trial.write(bytes(_HEADER_BYTES + 8 * len(self.pieces)))
+            trial.truncate(trial.tell() + self.shape[0] * self.row_bytes)
         early = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         early.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         early.set_fill_time(h5py.h5d.FILL_TIME_NEVER)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from builders.base.errors import UserError
 from builders.base.files import digest_of, remove_partials, write_text
+from builders.base.hardware import one_core_per_call
 from builders.base.progress import say, warn
 from builders.manifest import Dataset
 from dgcli.data.splits import Splits, joined
@@ -80,28 +80,20 @@ class _Explanation:
             warn(
                 f"{error} Without it there are no nearest images, and sentences only if a generator was fitted before."
             )
+        self.training: Subjects | None = None
+        self.corpus = Corpus({})
+        if self.data:
+            dataset, train = self.data[0], np.sort(joined(self.data[1].train))
+            train = train[evenly(len(train), _MOST_TRAINING_IMAGES)]
+            self.training = from_dataset(model, dataset, train, "Reading training images")
+            self.corpus = generator.training_corpus(dataset, train)
 
-    @cached_property
-    def training(self) -> Subjects | None:
-        if self.data is None:
-            return None
-        dataset, splits = self.data
-        train = np.sort(joined(splits.train))
-        return from_dataset(
-            self.model, dataset, train[evenly(len(train), _MOST_TRAINING_IMAGES)], "Reading training images"
-        )
-
-    @cached_property
-    def corpus(self) -> Corpus:
-        if self.data is None or self.training is None or self.training.indices is None:
-            return Corpus({})
-        return generator.training_corpus(self.data[0], self.training.indices)
-
+    @one_core_per_call()  # an LSTM's steps are too small to share out
     def sentences(self, subjects: Subjects) -> list[str] | None:
-        model, training = self.model, self.training
+        model = self.model
         explainer = generator.stored_generator(model)
-        if explainer is None and training and self.corpus.sentences:
-            explainer = generator.fit_and_store(model, self.corpus, training)
+        if explainer is None and self.training and self.corpus.sentences:
+            explainer = generator.fit_and_store(model, self.corpus, self.training)
         if explainer is None:
             say("No sentences: they are learnt from captions, which `dgcli prepare --captions` adds.")
             return None
@@ -110,7 +102,7 @@ class _Explanation:
     def of_files(self, files: list[Path], cards: int, folder: Path) -> dict[str, Any]:
         subjects = from_files(self.model, files)
         described = gallery.describe(self.model, subjects, self.sentences(subjects))
-        summary = {"images": len(files), "domains": [], **quality.UNSCORED}
+        summary: dict[str, Any] = {"images": len(files), "domains": [], **quality.UNSCORED}
         self._write_pages(folder, subjects, described, cards, summary, {})
         return {**self._files(folder), **summary, "explanations": described}
 

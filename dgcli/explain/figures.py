@@ -39,9 +39,12 @@ def draw_tsne(
 
 def _scatter(axes: Axes, points: np.ndarray, names: Sequence[str], title: str, *, legend: bool) -> None:
     kinds, column = list(dict.fromkeys(names)), np.array(names)
+    x, y = points.T
     colours = matplotlib.colormaps["tab10" if len(kinds) <= 10 else "tab20"]
     marks = [
-        axes.scatter(*points[column == kind].T, s=12, color=colours(n % colours.N), marker="o^sD"[n // 20 % 4], lw=0)
+        axes.scatter(
+            x[column == kind], y[column == kind], s=12, color=colours(n % colours.N), marker="o^sD"[n // 20 % 4], lw=0
+        )
         for n, kind in enumerate(kinds)
     ]
     axes.set(title=title, xticks=[], yticks=[])

@@ -103,8 +103,8 @@ def fit(corpus: Corpus, training: Subjects, seed: int, fitting: Fitting, device:
             optimizer.zero_grad()
             meter.advance()
     with torch.no_grad():  # the stored generator takes the model's features as they are
-        explainer.projection.weight /= scale
-        explainer.projection.bias -= explainer.projection.weight @ centre
+        explainer.projection.weight.div_(scale)
+        explainer.projection.bias.sub_(explainer.projection.weight @ centre)
     return explainer
 
 

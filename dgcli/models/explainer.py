@@ -105,4 +105,4 @@ class Explainer(nn.Module):
 
 def _one_step(lstm: nn.LSTM, inputs: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
     # A cell on the same weights: calling the whole layer for one word spends most of its time setting up.
-    return torch.lstm_cell(inputs, state, *lstm.all_weights[0])  # type: ignore[arg-type]
+    return torch.lstm_cell(inputs, state, *lstm.all_weights[0])

@@ -1,22 +1,26 @@
 """`dgcli train`: start a run, go on with an unfinished one, or report a finished one."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import nullcontext
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from builders.base.errors import DgcliError, UserError
-from builders.base.files import remove_partials
+from builders.base.files import digest_of, remove_partials
+from builders.base.hardware import one_core_per_call
 from builders.base.progress import say
 from builders.manifest import Dataset
+from dgcli.algorithms.hparams import build
 from dgcli.models import devices
 from dgcli.runs import record
 from dgcli.runs.datasets import open_dataset
 from dgcli.runs.folder import RESULT_FORMAT, RUN_FORMAT, Run
 from dgcli.runs.recipe import Recipe, resolve
 from dgcli.runs.request import Request
+from dgcli.runs.settings import Settings
 from dgcli.training.job import Job
 from dgcli.training.loop import Diverged, Loop
 from dgcli.training.results import conclude, outcome
@@ -53,14 +57,18 @@ def train(
 
 
 def _as_stored(recipe: Recipe, run: Run, dataset: Dataset, device: torch.device) -> Recipe:
-    """What depends on the device is decided once, when the run starts."""
+    """What depends on the device or the release is decided once, when the run starts."""
     stored = run.record if run.record_file.exists() else None
     if stored and recipe.request.preset is None and stored["preset"] != recipe.preset:
         asked = recipe.request
         recipe = replace(resolve(replace(asked, preset=stored["preset"]), dataset, gpu=False), request=asked)
+    if stored and digest_of(stored["request"]) == digest_of(asdict(recipe.request)):
+        # The very same command goes on as it began, even if a later release has changed the preset.
+        settings = build(Settings, {**asdict(recipe.settings), **stored["settings"]})
+        recipe = replace(recipe, settings=settings, hparams={**recipe.hparams, **stored["hparams"]})
     if recipe.settings.precision == "auto":
         precision = stored["settings"]["precision"] if stored else devices.fastest_precision(device)
-        recipe = replace(recipe, settings=replace(recipe.settings, precision=precision))
+        recipe = replace(recipe, settings=build(Settings, {**asdict(recipe.settings), "precision": precision}))
     if stored:
         record.check_same(run, record.describe(recipe, dataset))
     return recipe
@@ -90,7 +98,9 @@ def _execute(job: Job, run: Run, on_progress: Callable[[int, int], None] | None)
         raise UserError(f"The weights of {weights['name']} have changed since {run.path} began. Choose another --out.")
     loop = Loop(job, run)
     try:
-        selected = loop.fit(on_progress)
+        # An adapter's steps are too small to share out: more threads only wait, and on a busy machine for long.
+        with one_core_per_call() if job.frozen else nullcontext():
+            selected = loop.fit(on_progress)
     except Diverged as error:
         RESULT_FORMAT.write(run.result_file, {"status": "failed", "error": str(error), "seconds": loop.elapsed()})
         return

@@ -211,6 +211,7 @@ def test_every_job_kind_of_a_shipped_file_resolves_and_the_manual_has_its_size(n
     listed_dataset("cub-dg", DOMAINS, "cub-dg")
     for dataset in ("iwildcam", "camelyon17", "rxrx1", "fmow"):
         listed_dataset(dataset, [str(group) for group in range(12)], "wilds")
+    listed_dataset("prepared-last", DOMAINS, "cub-dg")
     manual = (needs.ROOT / "docs/sweeps.md").read_text(encoding="utf-8")
     assert re.search(rf"\| `{name}` \|.*\| {len(jobs(name)):,} \|", manual)
     assert shipped()[name]

@@ -221,6 +221,8 @@ def test_the_stored_preset_is_kept_when_the_default_changes(monkeypatch):
     monkeypatch.setattr(recipe, "default_preset", lambda *_: "best")
     assert dgcli(*flags).json == first
     assert first["preset"] == "laptop"
+    monkeypatch.setitem(recipe.presets()["laptop"]["when-frozen"], "lr", 0.5)
+    assert dgcli(*flags).json == first
 
 
 def test_a_model_to_deploy_trains_on_every_domain():

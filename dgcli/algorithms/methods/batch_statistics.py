@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from dgcli.algorithms.base import Algorithm, Needs
+from dgcli.algorithms.base import Algorithm, Needs, Role
 from dgcli.algorithms.hparams import hparam
 
 
 class BNAdaptation(Algorithm):
     name, label, paper = "bn-adapt", "BN-Adapt", "Schneider et al., 2020"
     summary = "Trains as usual, and normalises test images by their own statistics."
-    role, needs, transductive = "prediction", Needs(batch=2, pixels=True, batch_norm=True), True
+    role: ClassVar[Role] = "prediction"
+    needs, transductive = Needs(batch=2, pixels=True, batch_norm=True), True
     defaults: ClassVar = {"freeze_bn": False}
 
     @dataclass(frozen=True)
