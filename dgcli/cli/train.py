@@ -11,7 +11,10 @@ from dgcli.cli.output import percent, print_json, print_line, suggest
 
 
 def command(
-    algo: Annotated[str, typer.Option(help="A method, or several joined by +; see `dgcli list algorithms`.")] = "erm",
+    algo: Annotated[
+        str | None,
+        typer.Option(help="A method, or several joined by +; see `dgcli list`. By default ERM, or the preset's."),
+    ] = None,
     dataset: Annotated[str | None, typer.Option(help="A prepared dataset. By default, the one prepared last.")] = None,
     target: Annotated[
         list[str] | None, typer.Option(help="The domain to hold out (by default the last), or none to train on all.")

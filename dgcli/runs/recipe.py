@@ -88,8 +88,8 @@ def resolve(request: Request, dataset: Dataset, *, gpu: bool) -> Recipe:
     for flag, number in (("--trial", request.trial), ("--draw", request.draw), ("--seed", request.seed or 0)):
         if not 0 <= number < 2**63:
             raise UserError(f"{flag} must be 0 or a positive number, not {number}.")
-    methods = registry.parse(request.algo)
     preset = choose(request.preset or default_preset(dataset.kind, gpu), presets(), "preset")
+    methods = registry.parse(presets()[preset].get("algo", "erm") if request.algo is None else request.algo)
     sources, targets = choose_domains(request, dataset)
     values = resolve_values(request, methods, preset, dataset)
     recipe = Recipe(

@@ -6,7 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Request:
-    algo: str = "erm"
+    algo: str | None = None
+    """By default the preset's method, which is ERM unless it names another."""
     dataset: str | None = None
     targets: tuple[str, ...] = ()
     """Held-out domains; `("none",)` trains on all. By default the last domain, or all that are not sources."""

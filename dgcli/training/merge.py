@@ -169,7 +169,7 @@ def _record(runs: Sequence[Run], kept: Sequence[Run], method: str, mark: str) ->
         "algorithm": f"{method}({names})",
         "algorithm_label": f"{LABELS[method]}({labels})",
         "draw": 0,
-        "overrides": shared,
+        "overrides": {**shared, "members": len(runs)},  # so that a larger merge gets a row of its own
         "request": {**first["request"], "track_target": False},
         "command": shlex.join(["dgcli", "merge", *(str(run.path) for run in runs), "--method", method]),
         "merged": {"digest": mark, "kept": [str(run.path) for run in kept]},

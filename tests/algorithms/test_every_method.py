@@ -11,9 +11,12 @@ from dgcli.algorithms.registry import algorithms
 from dgcli.inference.evaluate import evaluate
 from dgcli.inference.model import TrainedModel
 from dgcli.inference.predict import predict
+from dgcli.runs.datasets import open_dataset
 from dgcli.runs.folder import Run
+from dgcli.runs.recipe import resolve
 from dgcli.runs.request import Request
 from dgcli.training import results
+from dgcli.training.job import Job
 from dgcli.training.train import train
 from tests.support.clip import tiny_clip
 from tests.support.toy import toy_dataset
@@ -117,3 +120,17 @@ def test_learns_on_cuda(algo, precision, toy):
     result = train(request_for(algo, toy, 60, precision=precision, eval_every=20), out=Path("run"), device="cuda")
     assert result["validation_accuracy"] > 0.75
     assert evaluate(Run(Path("run")), device="cpu")["test_accuracy"] > 0.7
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("algo", METHODS)
+def test_a_step_and_its_batch_never_wait_for_the_card(algo, toy):
+    request, dataset = request_for(algo, toy, 8, **early_schedule(algo)), open_dataset(toy[0])
+    job = Job(resolve(request, dataset, gpu=True), dataset, torch.device("cuda", 0))
+    job.learner.update(job.batch(0))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        reports = [job.learner.update(job.batch(step)) for step in range(1, 4)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(value.isfinite() for report in reports for value in report.values())

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from builders.base.errors import UserError
 from dgcli.algorithms import registry
@@ -31,6 +32,8 @@ def linear_learner(algo, **hparams):
 def image_learner(algo, hparams=None, **architecture):
     torch.manual_seed(0)
     backbone = load_backbone("tiny-cnn", 16)
+    if algo == "arm":
+        backbone.add_input_channel()
     return make_learner(algo, hparams or {}, backbone, 64, listed_dataset(LABELS), [3, 16, 16], **architecture)
 
 
@@ -200,3 +203,25 @@ def test_names_combine_in_one_order(typed, names):
 def test_a_combination_without_meaning_says_why(typed, reason):
     with pytest.raises(UserError, match=reason):
         registry.parse(typed)
+
+
+class RefusingToWait(TorchDispatchMode):
+    """Fails on the operations that would make a step wait for an accelerator."""
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        name = function.overloadpacket.__name__
+        by_mask = name == "index" and any(index is not None and index.dtype == torch.bool for index in arguments[1])
+        assert not by_mask
+        assert name not in ("_local_scalar_dense", "item", "nonzero", "masked_select", "_unique2", "bincount"), name
+        return function(*arguments, **(keywords or {}))
+
+
+# GVRT has a path of its own for CPUs, where waiting is free; test_every_method checks it on a card.
+STEPPING = [name for name in registry.algorithms() if name not in ("gvrt", "zero-shot")]
+
+
+@pytest.mark.parametrize("algo", STEPPING)
+def test_a_step_never_reads_a_value_back(algo):
+    learner, batch = image_learner(algo, {"mix_probability": 1}), make_batch(inputs(3, 16, 16), LABELS)
+    with RefusingToWait():
+        assert all(isinstance(value, torch.Tensor) for value in learner.update(batch).values())

@@ -2,7 +2,8 @@
 
 A file holds values, and may hold sections that apply on top of them: `when-frozen`, `when-fine-tuning`,
 `datasets.KIND` and `algorithms.NAME`. Any section may have a `search` table and sections of its own. `extends` names a
-preset to start from, and a `wilds` section stands for the whole file on a WILDS dataset.
+preset to start from, `algo` the method to use if none is asked for, and a `wilds` section stands for the whole
+file on a WILDS dataset.
 """
 
 import tomllib
@@ -18,7 +19,7 @@ from dgcli.algorithms.hparams import Search
 Section = dict[str, Any]
 
 _NOT_VALUES = {
-    *("description", "extends", "wilds", "only_wilds"),
+    *("description", "algo", "extends", "wilds", "only_wilds"),
     *("search", "when-frozen", "when-fine-tuning", "datasets", "algorithms"),
 }
 
