@@ -8,7 +8,7 @@ import numpy as np
 
 from builders.base.errors import UserError
 from builders.base.progress import progress, say
-from builders.images import EXTENSIONS
+from builders.walk import EXTENSIONS, is_image, walk
 from dgcli.inference.model import TrainedModel
 from dgcli.inference.outputs import forward_batches
 from dgcli.runs.folder import Run
@@ -20,16 +20,15 @@ def image_files(paths: Sequence[Path]) -> list[Path]:
     for path in paths:
         if not path.exists():
             raise UserError(f"There is no file or folder {path}.")
-        found = [path] if path.is_file() else sorted(f for f in path.rglob("*") if _is_image(f, path))
+        found = [path] if path.is_file() else _images_in(path)
         if not found:
             raise UserError(f"{path} holds no images. dgcli reads {', '.join(EXTENSIONS)}.")
         files += found
     return files
 
 
-def _is_image(file: Path, folder: Path) -> bool:
-    hidden = any(part.startswith(".") or part == "__MACOSX" for part in file.relative_to(folder).parts)
-    return file.suffix.lower() in EXTENSIONS and file.is_file() and not hidden
+def _images_in(folder: Path) -> list[Path]:
+    return [folder.joinpath(*parts, name) for parts, names in walk(folder) for name in names if is_image(name)]
 
 
 def predict(run: Run, paths: Sequence[Path], *, top: int = 1, device: str = "auto") -> list[dict[str, Any]]:

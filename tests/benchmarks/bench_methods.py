@@ -1,4 +1,4 @@
-"""What RIDG and GVRT add to an ERM step with ResNet-50 and 96 images."""
+"""What RIDG and GVRT add to an ERM step with ResNet-50 and 96 images, and what a checkpoint costs."""
 
 import itertools
 
@@ -7,11 +7,16 @@ import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
+from builders.base.places import runs_dir
 from dgcli.algorithms.base import Batch, Task
 from dgcli.algorithms.draws import Draws
 from dgcli.algorithms.learner import Learner
 from dgcli.algorithms.registry import parse
 from dgcli.models.network import Architecture, Network
+from dgcli.models.tensors import snapshot
+from dgcli.runs.recipe import resolve
+from dgcli.training.checkpoint import Checkpoints
+from dgcli.training.job import Job
 from tests.benchmarks.baseline import full_rationale_loss
 from tests.benchmarks.pacs_like import pacs_like
 from tests.benchmarks.rows import Row
@@ -66,8 +71,21 @@ def ridg_rows(classes, erm_step, device):
     )
 
 
+def checkpoint_row(dataset):
+    job = Job(
+        resolve(untrained("ridg", dataset, "resnet50", "cpu", image_size=32), dataset, gpu=False),
+        dataset,
+        torch.device("cpu"),
+    )
+    job.learner.update(job.batch(0))
+    state = {"learner": job.learner.state_dict(), "best": snapshot(job.network.state_dict())}
+    taken = seconds(lambda: Checkpoints(runs_dir() / "checkpoint.pt").save(state), 1)
+    return Row("Checkpoint, ResNet-50", f"{taken:.2f} s", "every 120 s", f"{taken / 120:.1%}", "under 5%")
+
+
 def measure():
     dataset = pacs_like(140, captions=True)
+    yield checkpoint_row(dataset)
     for device in DEVICES:
         erm_step = step_seconds(untrained("erm", dataset, "resnet50", device), dataset, device)
         for classes in (7, 200, 345):

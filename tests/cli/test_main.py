@@ -140,5 +140,9 @@ def test_default_presets_and_the_papers_released_forms():
             True,
             False,
         ]
+    assert [resolve(Request(preset=name), dataset, gpu=True).algorithm for name in ("best", "laptop")] == [
+        "ridg+erm++",
+        "erm",
+    ]
     exact = {"lambda_align": 1, "lambda_expl": 1, "reward_weight": 1, "reward_start": 0, "reward_baseline": False}
     assert hparams("gvrt", "gvrt-paper").items() >= {**exact, "lr": 5e-5, "head_lr_factor": 10, "text_batch": 0}.items()

@@ -24,15 +24,13 @@ CPU = torch.device("cpu")
 def train(backbone, *flags, size=32, status=0):
     small = (
         "--preset",
-        "best",
+        "domainbed",
         "--steps",
         2,
         "--batch-size",
         2,
         "--set",
         "precision=float32",
-        "--set",
-        "warmup_steps=0",
     )
     done = dgcli("train", "--backbone", backbone, "--image-size", size, *small, "--out", "run", *flags, status=status)
     return done if status else TrainedModel(Run(Path("run")), "cpu")
