@@ -92,17 +92,18 @@ class Run:
 
     def log(self) -> list[dict[str, Any]]:
         """One entry per evaluation. A half-written last line is skipped with a warning."""
-        if not self.log_file.exists():
+        file = self.log_file
+        if not file.exists():
             return []
-        *lines, tail = self.log_file.read_bytes().split(b"\n")
-        entries = [LOG_FORMAT.loads(line, self.log_file) for line in lines if line.strip()]
+        *lines, tail = file.read_bytes().split(b"\n")
+        entries = [LOG_FORMAT.loads(line, file) for line in lines if line.strip()]
         if tail.strip():
             try:
                 json.loads(tail)
             except (ValueError, RecursionError):
-                warn(f"{self.log_file} ends in a half-written line, which was skipped.")
+                warn(f"{file} ends in a half-written line, which was skipped.")
             else:
-                entries.append(LOG_FORMAT.loads(tail, self.log_file))
+                entries.append(LOG_FORMAT.loads(tail, file))
         return entries
 
     def write_log(self, entries: list[dict[str, Any]]) -> None:

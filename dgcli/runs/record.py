@@ -2,6 +2,7 @@
 
 import platform
 import shlex
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -13,8 +14,9 @@ from builders.base.files import digest_of
 from builders.base.names import slug
 from builders.base.places import runs_dir
 from builders.manifest import Dataset
-from dgcli.runs.folder import Run
+from dgcli.runs.folder import RECORD, Run
 from dgcli.runs.recipe import Recipe
+from dgcli.runs.request import Request
 from dgcli.runs.values import FLAGS
 
 _LIBRARIES = ("dgcli", "torch", "numpy", "pillow", "timm", "transformers", "open_clip_torch")
@@ -77,10 +79,25 @@ def rerun_command(recipe: Recipe, dataset: Dataset) -> str:
 def default_folder(recipe: Recipe, dataset: Dataset) -> Path:
     """The same command always leads here, also on a machine whose default preset is another."""
     request = recipe.request
+    if request.algo is None and (begun := _begun_by(request, dataset)):
+        return begun.path  # its name has the method of the preset that it began with
     asked = [recipe.preset if request.preset else None, recipe.overrides, recipe.sources, recipe.targets, recipe.seed]
     mark = digest_of([dataset.fingerprint, recipe.algorithm, request.draw, request.track_target, *asked])[:6]
     domains = f"from-{recipe.sources[0]}" if len(recipe.sources) == 1 else "+".join(recipe.targets) or "all"
     return runs_dir() / f"{slug(dataset.name)}-{slug(recipe.algorithm)}-{slug(domains)}-t{request.trial}-{mark}"
+
+
+def _begun_by(request: Request, dataset: Dataset) -> Run | None:
+    for file in sorted(runs_dir().glob(f"{slug(dataset.name)}-*/{RECORD}")):
+        run = Run(file.parent)
+        with suppress(UserError):  # another run's damage is no reason to stop this one
+            if is_same_request(run, request) and run.record["dataset"]["fingerprint"] == dataset.fingerprint:
+                return run
+    return None
+
+
+def is_same_request(run: Run, request: Request) -> bool:
+    return digest_of(run.record["request"]) == digest_of(asdict(request))
 
 
 def check_same(run: Run, wanted: dict[str, Any]) -> None:

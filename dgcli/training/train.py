@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from builders.base.errors import DgcliError, UserError
-from builders.base.files import digest_of, remove_partials
+from builders.base.files import remove_partials
 from builders.base.hardware import one_core_per_call
 from builders.base.progress import say
 from builders.manifest import Dataset
@@ -59,10 +59,12 @@ def train(
 def _as_stored(recipe: Recipe, run: Run, dataset: Dataset, device: torch.device) -> Recipe:
     """What depends on the device or the release is decided once, when the run starts."""
     stored = run.record if run.record_file.exists() else None
-    if stored and recipe.request.preset is None and stored["preset"] != recipe.preset:
-        asked = recipe.request
-        recipe = replace(resolve(replace(asked, preset=stored["preset"]), dataset, gpu=False), request=asked)
-    if stored and digest_of(stored["request"]) == digest_of(asdict(recipe.request)):
+    asked = recipe.request
+    if stored:
+        algo = stored["algorithm"] if asked.algo is None and stored["request"]["algo"] is None else asked.algo
+        as_begun = replace(asked, algo=algo, preset=asked.preset or stored["preset"])
+        recipe = replace(resolve(as_begun, dataset, gpu=False), request=asked)
+    if stored and record.is_same_request(run, asked):
         # The very same command goes on as it began, even if a later release has changed the preset.
         settings = build(Settings, {**asdict(recipe.settings), **stored["settings"]})
         recipe = replace(recipe, settings=settings, hparams={**recipe.hparams, **stored["hparams"]})

@@ -6,13 +6,13 @@ import platform
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 from builders.base.places import usable_cores
 from builders.base.progress import errors
 from dgcli.models import devices
 
-TOPICS = sorted(file.stem.removeprefix("bench_") for file in Path(__file__).parent.glob("bench_*.py"))
+# Those that use a card come first, in case its time runs out.
+TOPICS = ("training", "methods", "styling", "commands", "scoring", "report", "indexing")
 
 
 def main(topics):

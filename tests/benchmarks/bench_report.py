@@ -49,6 +49,6 @@ def measure(runs=10_000):
             subprocess.run(command_line("report", root, *flags), check=True, capture_output=True)
             ours = time.perf_counter() - start
             baseline = _parse_seconds(root, logs="oracle" in flags)
-            parsing, ratio = f"{baseline:.1f} s to parse the JSON alone", f"{ours / baseline:.1f}x as long"
+            parsing, ratio = f"{baseline:.1f} s to parse the JSON alone", f"{ours / baseline:.1f}×"
             rows.append(Row(f"report on {runs:,} runs: {work}", f"{ours:.1f} s", parsing, ratio, "under 10 s"))
     return rows

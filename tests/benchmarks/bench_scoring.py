@@ -1,6 +1,7 @@
 """Scoring as many sentences as CUB has test images, beside pycocoevalcap called in sequence."""
 
 import random
+import shutil
 import time
 
 from pycocoevalcap.bleu.bleu import Bleu
@@ -46,6 +47,8 @@ def in_sequence(candidates, references):
 
 
 def measure(images=5794):
+    if not shutil.which("java"):
+        return [Row(f"Scoring {images:,} sentences", "not measured: needs Java", "", "", "1.7×")]
     origin, lists = captions(images)
     references = {str(image): texts for image, texts in enumerate(lists)}
     candidates = {str(image): lists[image - 1][0] for image in range(len(lists))}

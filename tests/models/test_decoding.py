@@ -51,9 +51,9 @@ def test_repeats_are_blocked_on_request():
     explainer.output.bias.data = torch.tensor([-50.0, 90, 60, 30, 0])
     assert decode(explainer, features, labels, Decoding()) == [" ".join("a" * 80)]
     words = decode(explainer, features, labels, Decoding(beam=3, block_repeats=True))[0].split()
-    triples = list(zip(words, words[1:], words[2:], strict=False))
-    assert len(set(triples)) == len(triples) > 3
-    assert all(a != b for a, b in itertools.pairwise(words))
+    # Three words can only go round, and the sixth would repeat the first three.
+    assert sorted(words[:3]) == ["a", "b", "c"]
+    assert words[3:] == words[:2]
 
 
 def test_guidance_favours_only_plausible_new_words_that_the_image_makes_likelier():

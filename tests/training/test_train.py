@@ -222,6 +222,7 @@ def test_the_stored_preset_is_kept_when_the_default_changes(monkeypatch):
     assert dgcli(*flags).json == first
     assert first["preset"] == "laptop"
     monkeypatch.setitem(recipe.presets()["laptop"]["when-frozen"], "lr", 0.5)
+    monkeypatch.setitem(recipe.presets()["laptop"], "algo", "sd")
     assert dgcli(*flags).json == first
 
 

@@ -57,11 +57,14 @@ class RIDG(Algorithm):
         return self.keep(f"{kind}_bank", torch.zeros(shape, device=self.learner.device))
 
     def losses(self, out: Outputs) -> dict[str, Loss]:
-        present, position, counts = np.unique(out.batch.labels, return_inverse=True, return_counts=True)
-        classes = self.learner.tensor(present)
-        averaging = self.learner.tensor((position == np.arange(len(present))[:, None]) / counts[:, None])
-        rates = torch.ones_like(averaging[:, 0])
-        rates.masked_fill_(self.seen[classes], self.hp.momentum if self.hp.centre == "momentum" else 0)
+        labels = out.batch.labels
+        counts = np.bincount(labels)
+        (present,) = counts.nonzero()
+        shares = 1 / counts[labels]
+        classes, position = self.learner.tensor(present), self.learner.tensor(present.searchsorted(labels))
+        averaging = self.learner.tensor((labels == present[:, None]) * shares)
+        rates = averaging.new_ones(len(present))
+        rates.masked_fill_(self.seen.index_select(0, classes), self.hp.momentum if self.hp.centre == "momentum" else 0)
         self.seen.index_fill_(0, classes, True)
 
         losses = {}
@@ -69,10 +72,12 @@ class RIDG(Algorithm):
             values = out.logits if kind == "logit" else out.features
             means = averaging @ values
             # A class's mean squared distance to its centre is that of its mean, plus its variance.
-            variance = averaging.sum(0) @ (values - means[self.learner.tensor(position)]).square()
+            # Offsets from a mean sum to zero, so no gradient would pass through the mean here.
+            offsets = values - means.detach().index_select(0, position)
+            variance = self.learner.tensor(shares) @ (offsets * offsets)
             if kind == "rationale":
                 weights = self.network.class_weights
-                total = self._rationale_gap(weights, means, classes, rates) + weights.square().sum(0) @ variance
+                total = self._rationale_gap(weights, means, classes, rates) + (weights * weights).sum(0) @ variance
             else:
                 total = (means - self._centres(kind, means.detach(), classes, rates)).square().sum() + variance.sum()
             losses[kind] = Loss(total if kind == "feature" else total / out.logits.shape[1], self.hp.ridg_reg)
