@@ -14,7 +14,7 @@ def require_space(folder: Path, needed: int, what: str) -> int:
     if needed > free:
         raise UserError(
             f"{what} will not fit on the disk: it needs at least {decimal(needed)} more in {folder}, where "
-            f"{decimal(free)} is free. Free some space (see `dgcli cache`), or point DGCLI_CACHE (downloads) and "
-            "DGCLI_DATA (datasets) at a larger disk, then run the same command."
+            f"{decimal(free)} is free. Free some space (see `dgcli cache`), or point DGCLI_CACHE (downloads, caches) "
+            "and DGCLI_DATA (datasets) at a larger disk, then run the same command."
         )
     return free - needed

@@ -1,5 +1,6 @@
 """Files that are whole or absent, locks, and JSON documents that notice damage."""
 
+import base64
 import glob
 import hashlib
 import json
@@ -53,6 +54,10 @@ _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circu
 def digest_of(value: Any) -> str:
     """A stable SHA-256 of anything that JSON can hold."""
     return hashlib.sha256(_CANONICAL.encode(value).encode()).hexdigest()
+
+
+def data_uri(content: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
 class Busy(UserError):

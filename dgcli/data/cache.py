@@ -4,7 +4,6 @@ The file's layout is fixed when it is made. Pieces are then written straight to 
 checksum, so a stop at any moment or later damage costs only the pieces it touched.
 """
 
-import shutil
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -13,12 +12,12 @@ from typing import Any
 import h5py
 import numpy as np
 
-from builders.base.errors import DgcliError
 from builders.base.files import digest_of, locked, remove_partials, replacing
 from builders.base.places import cache_dir
 from builders.base.progress import progress, warn
 from builders.base.threads import in_threads
 from builders.manifest import Dataset
+from builders.space import require_space
 
 Compute = Callable[[np.ndarray], np.ndarray]
 
@@ -72,11 +71,7 @@ class RowCache:
 
     def _fill(self, stale: list[int], results: Iterable[np.ndarray], label: str, values_at: int, sums_at: int) -> None:
         rows = sum(len(self.pieces[number]) for number in stale)
-        if rows * self.row_bytes > shutil.disk_usage(self.path.parent).free:
-            raise DgcliError(
-                f"The cache {self.path} needs {rows * self.row_bytes / 1e9:.1f} GB, more than its disk has free. "
-                "Free some space (see `dgcli cache`), or point DGCLI_CACHE at a larger disk."
-            )
+        require_space(self.path.parent, rows * self.row_bytes, f"The cache {self.path.name}")
         # Ordinary writes, because a full disk kills a process that writes through a memory map.
         with self.path.open("rb+") as file, progress(label, rows) as meter:
             for number, result in zip(stale, results, strict=True):

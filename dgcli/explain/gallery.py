@@ -62,7 +62,7 @@ def make_cards(
             for position, row in enumerate(batch):
                 image = pictures.as_seen(subjects.paths[row], model.card.preprocessing, _LARGE)
                 heated = None if heat is None else pictures.overlay(image, heat[position].cpu().numpy())
-                shown = {"image": pictures.data_uri(image), "heat": heated and pictures.data_uri(heated)}
+                shown = {"image": pictures.jpeg_uri(image), "heat": heated and pictures.jpeg_uri(heated)}
                 cards.append({**described[row], **shown, **_evidence(model, subjects, row, training)})
             meter.advance(len(batch))
     if not cards[0]["heat"]:
@@ -113,4 +113,4 @@ def write_gallery(
 def _example(model: TrainedModel, training: Subjects, row: int) -> dict[str, str]:
     image = pictures.as_seen(training.paths[row], model.card.preprocessing, _SMALL)
     label = "" if training.labels is None else model.card.classes[training.labels[row]]
-    return {"image": pictures.data_uri(image), "path": training.names[row], "label": label}
+    return {"image": pictures.jpeg_uri(image), "path": training.names[row], "label": label}

@@ -1,6 +1,5 @@
 """Small pictures that live inside a page."""
 
-import base64
 import io
 from pathlib import Path
 
@@ -8,18 +7,19 @@ import matplotlib
 import numpy as np
 from PIL import Image
 
+from builders.base.files import data_uri
 from builders.images import open_rgb
 from dgcli.data.views import Preprocessing, Views
 
 
-def data_uri(image: Image.Image) -> str:
+def jpeg_uri(image: Image.Image) -> str:
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=82)
-    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return data_uri(buffer.getvalue(), "image/jpeg")
 
 
 def png_uri(path: Path) -> str:
-    return "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
+    return data_uri(path.read_bytes(), "image/png")
 
 
 def as_seen(path: Path, preprocessing: Preprocessing, longest: int) -> Image.Image:

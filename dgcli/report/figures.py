@@ -1,6 +1,5 @@
 """The page's plots, each as a data URI. matplotlib is imported only when a page is drawn."""
 
-import base64
 import io
 import math
 import warnings
@@ -14,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
+from builders.base.files import data_uri
 from dgcli.report.entries import Entry, Step
 from dgcli.report.rows import Row
 from dgcli.report.sheet import plain
@@ -40,10 +40,6 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
 }
-
-
-def data_uri(content: bytes, media_type: str) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
 @contextmanager

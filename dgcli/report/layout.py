@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from builders.messages import counted
 from dgcli.report.accuracy_sheets import accuracy_sheet, grid_sheet, matrix_sheets, titled, versus_sheets, wilds_sheet
 from dgcli.report.explanations import Explained
 from dgcli.report.published import Published
 from dgcli.report.rows import Row, assignments, grouped
 from dgcli.report.selection import RULES
-from dgcli.report.sheet import EMPTY, METRICS, Sheet, counted, figure, with_counts, with_error
+from dgcli.report.sheet import EMPTY, METRICS, Sheet, figure, with_counts, with_error
 from dgcli.report.statistics import Cell
 from dgcli.report.tables import Report
 

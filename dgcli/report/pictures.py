@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from builders.base.errors import UserError
+from builders.base.files import data_uri
 from builders.base.progress import warn
+from builders.messages import counted
 from dgcli.report import figures
 from dgcli.report.entries import Entry, Step
 from dgcli.report.explanations import winning_entries
 from dgcli.report.own_runs import read_steps
 from dgcli.report.rows import Row, matrices_of
-from dgcli.report.sheet import counted, plain
+from dgcli.report.sheet import plain
 from dgcli.report.statistics import mean
 from dgcli.runs.folder import Run
 
@@ -168,4 +170,4 @@ def _add_explanations(pictures: Pictures, rows: Sequence[Row], name: Callable[[R
             with _named_if_damaged(), Image.open(file) as image:
                 image.thumbnail((_TSNE_PIXELS, _TSNE_PIXELS))
                 image.save(content := io.BytesIO(), "WEBP", quality=88)
-                pictures.embeddings.append(Picture(figures.data_uri(content.getvalue(), "image/webp"), f"{title}."))
+                pictures.embeddings.append(Picture(data_uri(content.getvalue(), "image/webp"), f"{title}."))

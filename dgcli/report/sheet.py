@@ -51,7 +51,3 @@ def with_counts(cells: Sequence[Cell]) -> tuple[list[str], str]:
     """The cells of a line and their n. One that rests on fewer trials than its neighbours says so."""
     most = max((cell.n for cell in cells), default=0)
     return [with_error(cell) + (f" (n={cell.n})" if 0 < cell.n < most else "") for cell in cells], str(most)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
