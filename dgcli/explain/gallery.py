@@ -1,6 +1,7 @@
 """One self-contained page that shows why each image got its class."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,16 @@ _LARGE, _SMALL = 224, 96
 def justification(class_name: str, sentence: str | None) -> str:
     name = spoken(class_name)
     claim = f"This is {'an' if name[:1].lower() in 'aeiou' else 'a'} {name}"
-    return f"{claim} because {sentence}." if sentence else f"{claim}."
+    if not sentence:
+        return f"{claim}."
+    return f"{claim} because {'it is ' if _is_noun_phrase(sentence) else ''}{sentence}."
+
+
+def _is_noun_phrase(sentence: str) -> bool:
+    """Many English captions are, such as "a small bird with wings that are red"."""
+    words = sentence.split()
+    main_clause = takewhile(lambda word: word not in ("with", "that", "which"), words)
+    return words[0] in ("a", "an") and "with" in words and not {"is", "are", "has", "have"} & set(main_clause)
 
 
 def describe(model: TrainedModel, subjects: Subjects, sentences: Sequence[str] | None) -> list[dict[str, Any]]:

@@ -145,3 +145,6 @@ def test_scores_drop_short_references_and_compare_with_the_commonest_caption():
 def test_the_sentence_names_the_class_as_a_person_does():
     assert justification("003.Sooty_Albatross", "it is grey") == "This is a Sooty Albatross because it is grey."
     assert justification("elephant", None) == "This is an elephant."
+    assert justification("Crow", "a bird with wings that are black").startswith("This is a Crow because it is a bird")
+    for whole in ("a black bird has wings with bars", "a cauda é preta"):
+        assert justification("Crow", whole) == f"This is a Crow because {whole}."
