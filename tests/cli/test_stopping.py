@@ -105,7 +105,8 @@ def stop(arguments, name, delay):
         messages = process.communicate(timeout=120)[1].decode()
     wait_until(lambda: not others_in_session(process.pid), seconds=30)
     assert "Traceback" not in messages, messages
-    assert process.returncode in (0, 130, -getattr(signal, name)), messages
+    # Interrupted inside an `exec`, as imports often are, `python -m` ends by SIGINT; a shell shows that as 130 too.
+    assert process.returncode in (0, 130, -signal.SIGINT, -getattr(signal, name)), messages
     return process.returncode != 0 and "Next:" not in messages
 
 
