@@ -26,12 +26,11 @@ AUGMENTED = transforms.Compose(
 
 
 def full_rationale_loss(features, weights, labels, bank, momentum=0.001):
-    rationales, loss = features[:, None] * weights, 0
+    rationales = features[:, None] * weights
     for label in labels.unique():
-        own = rationales[labels == label]
-        bank[label] = (1 - momentum) * bank[label] + momentum * own.mean(0).detach()
-        loss = loss + (own - bank[label]).square().sum() / len(own) / len(weights)
-    return loss
+        bank[label].lerp_(rationales.detach()[labels == label].mean(0), momentum)
+    distances = (rationales - bank[labels]).square().sum((1, 2))
+    return (distances / labels.bincount()[labels]).sum() / len(weights)
 
 
 def run(root, architecture, steps, eval_every, device):
