@@ -105,8 +105,7 @@ def stop(arguments, name, delay):
         messages = process.communicate(timeout=120)[1].decode()
     wait_until(lambda: not others_in_session(process.pid), seconds=30)
     assert "Traceback" not in messages, messages
-    # Interrupted inside an `exec`, as imports often are, `python -m` ends by SIGINT; a shell shows that as 130 too.
-    assert process.returncode in (0, 130, -signal.SIGINT, -getattr(signal, name)), messages
+    assert process.returncode in (0, 130, -getattr(signal, name)), messages
     return process.returncode != 0 and "Next:" not in messages
 
 
@@ -136,6 +135,12 @@ def test_stopped_at_a_random_moment_the_same_command_gives_the_same_result(comma
                 assert found(command) == expected, (name, delay)
                 assert not list(Path("runs").rglob("*.partial"))
         shutil.rmtree("stopped")
+
+
+def test_an_interruption_inside_an_import_gives_status_130():
+    # Importing a dataclass runs `exec`. `python -m` finds this module first, in the working folder.
+    Path("psutil.py").write_text("exec('raise KeyboardInterrupt')", encoding="utf-8")
+    assert subprocess.run(command_line("sweep"), capture_output=True).returncode == 130
 
 
 @pytest.mark.parametrize(("command", "limit"), [("train", 100_000), ("train", 700_000), ("explain", 100_000)])
