@@ -60,7 +60,7 @@ def _as_stored(recipe: Recipe, run: Run, dataset: Dataset, device: torch.device)
     """What depends on the device or the release is decided once, when the run starts."""
     stored = run.record if run.record_file.exists() else None
     asked = recipe.request
-    if stored:
+    if stored and (recipe.algorithm, recipe.preset) != (stored["algorithm"], stored["preset"]):
         algo = stored["algorithm"] if asked.algo is None and stored["request"]["algo"] is None else asked.algo
         as_begun = replace(asked, algo=algo, preset=asked.preset or stored["preset"])
         recipe = replace(resolve(as_begun, dataset, gpu=False), request=asked)

@@ -2,9 +2,7 @@
 
 import itertools
 import shlex
-import subprocess
 import sys
-import time
 
 from builders.base.hardware import one_core_per_call
 from builders.base.places import data_dir
@@ -14,7 +12,7 @@ from dgcli.runs.request import Request
 from dgcli.training.train import train
 from tests.benchmarks.many_files import make_tree
 from tests.benchmarks.rows import Row
-from tests.benchmarks.timing import seconds
+from tests.benchmarks.timing import process_seconds, seconds
 from tests.support.cli import command_line
 
 # As many features as DINOv2-small has, from a network that is quick to run.
@@ -24,12 +22,6 @@ _FROZEN = {
     "image_size": 16,
     "overrides": {"pretrained": False},
 }
-
-
-def process_seconds(command):
-    started = time.perf_counter()
-    subprocess.run(command, check=True, capture_output=True)
-    return time.perf_counter() - started
 
 
 def frozen_row(algo):

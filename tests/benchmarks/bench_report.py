@@ -3,12 +3,12 @@
 import itertools
 import json
 import random
-import subprocess
 import tempfile
 import time
 from pathlib import Path
 
 from tests.benchmarks.rows import Row
+from tests.benchmarks.timing import process_seconds
 from tests.support.cli import command_line
 from tests.support.written_runs import PACS, log_line, write_run
 
@@ -45,9 +45,7 @@ def measure(runs=10_000):
             ("oracle rule, 18 evaluations each", ["--selection", "oracle"]),
             ("HTML page", ["--out", Path(scratch, "report.html")]),
         ):
-            start = time.perf_counter()
-            subprocess.run(command_line("report", root, *flags), check=True, capture_output=True)
-            ours = time.perf_counter() - start
+            ours = process_seconds(command_line("report", root, *flags))
             baseline = _parse_seconds(root, logs="oracle" in flags)
             parsing, ratio = f"{baseline:.1f} s to parse the JSON alone", f"{ours / baseline:.1f}×"
             rows.append(Row(f"report on {runs:,} runs: {work}", f"{ours:.1f} s", parsing, ratio, "under 10 s"))

@@ -1,6 +1,7 @@
 """Clocks and ready-made jobs for the benchmarks."""
 
 import statistics
+import subprocess
 import time
 
 import torch
@@ -23,6 +24,12 @@ def seconds(work, repeats):
             torch.cuda.synchronize()
         times.append(time.perf_counter() - started)
     return statistics.median(times[1:])
+
+
+def process_seconds(command):
+    started = time.perf_counter()
+    subprocess.run(command, check=True, capture_output=True)
+    return time.perf_counter() - started
 
 
 def untrained(algo, dataset, backbone, device, *, steps=None, image_size=None, **overrides):

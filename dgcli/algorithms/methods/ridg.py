@@ -63,6 +63,7 @@ class RIDG(Algorithm):
         shares = 1 / counts[labels]
         classes, position = self.learner.tensor(present), self.learner.tensor(present.searchsorted(labels))
         averaging = self.learner.tensor((labels == present[:, None]) * shares)
+        sample_weights = self.learner.tensor(shares)
         rates = averaging.new_ones(len(present))
         rates.masked_fill_(self.seen.index_select(0, classes), self.hp.momentum if self.hp.centre == "momentum" else 0)
         self.seen.index_fill_(0, classes, True)
@@ -74,7 +75,7 @@ class RIDG(Algorithm):
             # A class's mean squared distance to its centre is that of its mean, plus its variance.
             # Offsets from a mean sum to zero, so no gradient would pass through the mean here.
             offsets = values - means.detach().index_select(0, position)
-            variance = self.learner.tensor(shares) @ (offsets * offsets)
+            variance = sample_weights @ (offsets * offsets)
             if kind == "rationale":
                 weights = self.network.class_weights
                 total = self._rationale_gap(weights, means, classes, rates) + (weights * weights).sum(0) @ variance
