@@ -1,1 +1,1 @@
-"""Makes datasets on disk and owns their format. Never imports dgcli."""
+"""Makes datasets on disk. Of dgcli it imports only `core` and `dataset`."""

@@ -3,12 +3,14 @@
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+from dgcli.core.names import as_names
+
 _FLAGS = {"source": "--from", "urls": "--url", "verify": "--no-verify"}
 
 
 @dataclass(frozen=True)
 class Options:
-    """One field for each flag of `dgcli prepare`."""
+    """One field for each flag of `dgcli prepare`. A path can be given as a string."""
 
     source: Path | None = None
     name: str | None = None
@@ -28,6 +30,12 @@ class Options:
     classes: int | None = None
     release: bool = False
     device: str = "auto"
+
+    def __post_init__(self) -> None:
+        vars(self)["urls"] = as_names(self.urls)
+        for field in fields(self):
+            if field.type == Path | None and (path := getattr(self, field.name)) is not None:
+                vars(self)[field.name] = Path(path)
 
     def given(self) -> dict[str, object]:
         """The fields that differ from their defaults."""

@@ -6,27 +6,28 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from builders import manifest
-from builders.base.errors import UserError
-from builders.base.names import choose
-from builders.base.progress import say
 from builders.catalogue import BUILDERS, Builder
-from builders.home import OURS, UNREADABLE, claimed, home_of
-from builders.labels import check_class_limit
-from builders.manifest import Dataset
-from builders.messages import some
+from builders.index.folder import OURS, UNREADABLE, claimed, dataset_folder
 from builders.options import Options, flag
+from dgcli.core.errors import UserError
+from dgcli.core.log import say
+from dgcli.core.messages import first_few
+from dgcli.core.names import choose
+from dgcli.dataset import manifest
+from dgcli.dataset.labels import check_class_limit
+from dgcli.dataset.manifest import Dataset
+from dgcli.dataset.protocols import protocol_of
 
 __all__ = ["BUILDERS", "Builder", "prepare"]
 
 
-def prepare(kind: str, options: Options) -> Dataset:
+def prepare(kind: str, options: Options | None = None) -> Dataset:
     """Download or import, verify and index a dataset. Until it succeeds, an earlier manifest stays as it was."""
-    from builders.fingerprint import remove_old_inventories
+    from dgcli.dataset.fingerprint import remove_old_inventories
 
-    builder = _choose_builder(kind)
+    builder, options = _choose_builder(kind), options or Options()
     _check_options(builder, options)
-    folder = home_of(builder.kind if options.name is None else options.name)
+    folder = dataset_folder(builder.kind if options.name is None else options.name)
     say(f"Preparing {folder.name} in {folder}" + (f", from {options.source}" if options.source else ""))
     with claimed(folder, builder.kind, options):
         module = importlib.import_module(builder.module)
@@ -62,9 +63,9 @@ def _check_options(builder: Builder, options: Options) -> None:
 
 
 def _finish(dataset: Dataset, options: Options) -> Dataset:
-    from builders.fingerprint import seal
-    from builders.own.attach import attach_texts
-    from builders.verify import verified
+    from builders.index.texts import attach_texts
+    from builders.index.verify import verified
+    from dgcli.dataset.fingerprint import seal
 
     _check_trainable(dataset)
     dataset = attach_texts(dataset, None if dataset.kind == "cub-dg" else options.captions, options.class_texts)
@@ -78,15 +79,17 @@ def _finish(dataset: Dataset, options: Options) -> Dataset:
 
 def _check_trainable(dataset: Dataset) -> None:
     check_class_limit(len(dataset.classes), dataset.root)
-    if dataset.protocol == "wilds":
+    if not protocol_of(dataset).chooses_domains:
         return
     samples = dataset.samples
     present = set(samples.domain)
     if empty := [name for index, name in enumerate(dataset.domains) if index not in present]:
-        raise UserError(f"The domain {some(empty)} of {dataset.root} has no usable images. Add some, or leave it out.")
+        raise UserError(
+            f"The domain {first_few(empty)} of {dataset.root} has no usable images. Add some, or leave it out."
+        )
     if len(labels := set(samples.label)) < 2:
         raise UserError(
-            f"{dataset.root} has images of only one class ({some([dataset.classes[i] for i in labels])}), and a "
+            f"{dataset.root} has images of only one class ({first_few([dataset.classes[i] for i in labels])}), and a "
             "classifier needs at least two. Check that --from names the folder above the domain or class folders."
         )
     if dataset.protocol == "given" and "train" not in (samples.split or []):

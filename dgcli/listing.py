@@ -4,15 +4,15 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
-from builders import manifest
-from builders.base.errors import UserError
-from builders.base.places import runs_dir
-from builders.catalogue import BUILDERS
 from dgcli.algorithms import registry
 from dgcli.algorithms.hparams import Common, Field, fields_of
-from dgcli.runs import presets as preset_files
-from dgcli.runs.folder import Run, runs_under
-from dgcli.runs.settings import Execution, Settings
+from dgcli.config import presets as preset_files
+from dgcli.config.settings import Execution, Settings
+from dgcli.core.errors import UserError
+from dgcli.core.paths import runs_dir
+from dgcli.dataset import manifest
+from dgcli.preparing import import_builders
+from dgcli.runs.folder import RunFolder, runs_under
 from dgcli.sweep.files import shipped
 
 Rows = list[dict[str, Any]]
@@ -20,9 +20,10 @@ Rows = list[dict[str, Any]]
 
 def datasets() -> Rows:
     prepared = {folder.name: folder for folder in manifest.prepared()}
-    known = [{"name": b.kind, "prepared": b.kind in prepared, "summary": b.summary} for b in BUILDERS.values()]
+    builders = import_builders("catalogue").BUILDERS
+    known = [{"name": b.kind, "prepared": b.kind in prepared, "summary": b.summary} for b in builders.values()]
     own = [
-        {"name": n, "prepared": True, "summary": f"In {folder}"} for n, folder in prepared.items() if n not in BUILDERS
+        {"name": n, "prepared": True, "summary": f"In {folder}"} for n, folder in prepared.items() if n not in builders
     ]
     return own + known
 
@@ -72,9 +73,9 @@ def runs() -> Rows:
     return [_run(run) for run in runs_under(runs_dir())]
 
 
-def _run(run: Run) -> dict[str, Any]:
+def _run(run: RunFolder) -> dict[str, Any]:
     try:
-        result = run.result() or {"status": "unfinished"}
+        result = ended.model_dump() if (ended := run.result()) else {"status": "unfinished"}
     except UserError as error:
         result = {"status": "damaged", "error": str(error)}
     keys = ("status", "validation_accuracy", "test_accuracy", "error")

@@ -4,8 +4,13 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from dgcli.core.log import keep_to_console
+
 # Tests run side by side, one to a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# pytest gives the root logger handlers, and the tests read messages where a user does.
+keep_to_console()
 
 # A shell starts background jobs with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -30,4 +35,4 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA card")
+            pytest.skip("needs a CUDA GPU")

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from builders.base.errors import UserError
-from builders.manifest import Dataset, Samples
+from dgcli.core.errors import UserError
+from dgcli.dataset.manifest import Dataset, Samples
 
 DOMAINS = ("Photo", "Cartoon", "Art", "Paint")
 GROUPS = 3

@@ -6,20 +6,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from builders.base.errors import UserError
-from builders.base.progress import progress, say, warn
-from builders.base.threads import in_threads
 from builders.cub import choices, inputs, original, release
 from builders.cub.birds import DOMAINS, Flock
 from builders.cub.inputs import Images
 from builders.cub.sheet import write_sheet
 from builders.cub.store import Picture, Store, inspect
-from builders.download import origin
-from builders.manifest import Dataset
-from builders.messages import counted
+from builders.fetch.download import origin
 from builders.options import Options
 from builders.styles.models import WHITEBOX_LICENCE, Style
 from builders.styles.weights import Published
+from dgcli.core.errors import UserError
+from dgcli.core.log import say, warn
+from dgcli.core.messages import counted
+from dgcli.core.progress import progress
+from dgcli.core.threads import in_threads
+from dgcli.dataset.manifest import Dataset
 
 if TYPE_CHECKING:
     from builders.styles.stylist import Stylist
@@ -103,8 +104,8 @@ def _adopt_release(kind: str, options: Options, images: Images, store: Store) ->
 
 
 def _load_stylists(styles: dict[str, Style], files: Mapping[Published, Path], device: str) -> dict[str, "Stylist"]:
-    from builders.base.hardware import find_device, one_core_per_call
     from builders.styles.stylist import Stylist
+    from dgcli.core.devices import find_device, one_core_per_call
 
     chosen = find_device(device)
     with one_core_per_call():  # WCT measures its painting here
@@ -112,7 +113,7 @@ def _load_stylists(styles: dict[str, Style], files: Mapping[Published, Path], de
 
 
 def _style(domain: str, stylist: "Stylist", photos: Pictures, store: Store) -> None:
-    from builders.base.hardware import one_core_per_call
+    from dgcli.core.devices import one_core_per_call
 
     missing = store.missing(domain, photos)
     if not missing:

@@ -1,9 +1,9 @@
 """What the flags of `prepare cub-dg` ask for, checked before anything is downloaded."""
 
-from builders.base.errors import UserError
-from builders.base.names import choose
 from builders.options import Options, flag
 from builders.styles.models import LABELS, Style
+from dgcli.core.errors import UserError
+from dgcli.core.names import choose
 
 DEFAULT_MODELS = {"Cartoon": "whitebox", "Art": "cyclegan", "Paint": "wct"}
 

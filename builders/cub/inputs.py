@@ -5,16 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from builders.archives import is_archive, unpack
-from builders.base.errors import UserError
 from builders.cub import original, release
 from builders.cub.birds import Flock
 from builders.cub.store import Store
-from builders.download import Source, fetch, with_urls
+from builders.fetch.archives import is_archive, unpack
+from builders.fetch.download import Source, fetch, with_urls
 from builders.options import Options
 from builders.styles import weights
 from builders.styles.models import Style
 from builders.styles.weights import Published
+from dgcli.core.errors import UserError
 
 _DEEPEST_WRAPPING = 4
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from builders.base.errors import UserError
-from builders.captions import read_lines
 from builders.cub.birds import Bird, Flock, checked_name, deal_into_groups
-from builders.download import Source
-from builders.messages import some
-from builders.text import read_text
+from builders.fetch.download import Source
+from dgcli.core.errors import UserError
+from dgcli.core.messages import first_few
+from dgcli.core.text import read_text
+from dgcli.dataset.captions import read_lines
 
 PHOTOS = Source(
     "CUB_200_2011.tgz",
@@ -48,7 +48,7 @@ def _numbered(path: Path) -> dict[int, str]:
 def _column(path: Path, images: Iterable[int], allowed: Iterable[str]) -> dict[int, str]:
     rows, values = _numbered(path), set(allowed)
     if wrong := [str(image) for image in images if rows.get(image) not in values]:
-        raise UserError(f"{path} has no valid entry for image {some(wrong)}. {_REMEDY}")
+        raise UserError(f"{path} has no valid entry for image {first_few(wrong)}. {_REMEDY}")
     return rows
 
 
@@ -64,7 +64,7 @@ def read_flock(root: Path) -> Flock:
     birds = {image: Bird(name, label_of[labels[image]], "test") for image, name in names.items()}
     class_names = list(classes.values())
     if strays := [bird.name for bird in birds.values() if bird.name.partition("/")[0] != class_names[bird.label]]:
-        raise UserError(f"The lists in {root} disagree about the class of {some(strays)}. {_REMEDY}")
+        raise UserError(f"The lists in {root} disagree about the class of {first_few(strays)}. {_REMEDY}")
     training = deal_into_groups(bird for image, bird in birds.items() if trains[image] == "1")
     return Flock(class_names, training + [bird for image, bird in birds.items() if trains[image] == "0"])
 
@@ -76,7 +76,7 @@ def with_captions(flock: Flock, folder: Path, origin: Path) -> Flock:
     birds = [replace(bird, captions=_read_captions(root / files[bird.name])) for bird in flock.birds]
     if silent := [str(files[bird.name]) for bird in birds if not bird.captions]:
         raise UserError(
-            f"{origin} has no captions for {len(silent):,} of {len(birds):,} photos: {some(silent)}. "
+            f"{origin} has no captions for {len(silent):,} of {len(birds):,} photos: {first_few(silent)}. "
             f"Give --captions the whole of {CAPTIONS.name}, or its text_c10 folder."
         )
     return Flock(flock.classes, birds)

@@ -6,12 +6,12 @@ from typing import TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from builders.base.errors import UserError
-from builders.captions import clean_caption
 from builders.cub.birds import SPLITS, Bird, Flock, checked_name
-from builders.download import Source
-from builders.messages import some
-from builders.text import read_text
+from builders.fetch.download import Source
+from dgcli.core.errors import UserError
+from dgcli.core.messages import first_few
+from dgcli.core.text import read_text
+from dgcli.dataset.captions import clean_caption
 
 ARCHIVE = Source("CUB-DG.tar.gz", ("drive:1BU8Jy0a1mdNCbIpUUBrQPqQfNXGXfm1f",))
 INDEX = "descriptions.json"
@@ -58,7 +58,7 @@ def _read_splits(path: Path, images: set[str]) -> dict[str, str]:
             if splits.setdefault(image, split) != split:
                 raise UserError(f"{path} puts image {image} in both {splits[image]} and {split}. {_REMEDY}")
     if unmatched := sorted(images ^ set(splits)):
-        raise UserError(f"{path} and {INDEX} do not both list image {some(unmatched)}. {_REMEDY}")
+        raise UserError(f"{path} and {INDEX} do not both list image {first_few(unmatched)}. {_REMEDY}")
     return splits
 
 
@@ -74,7 +74,7 @@ def read_flock(root: Path) -> Flock:
         if caption := clean_caption(annotation.caption, f"A caption in {index}"):
             captions[str(annotation.image_id)].append(caption)
     if silent := [name for image, name in names.items() if image not in captions]:
-        raise UserError(f"{index} has no captions for {some(silent)}. {_REMEDY}")
+        raise UserError(f"{index} has no captions for {first_few(silent)}. {_REMEDY}")
     folders = {image: name.partition("/")[0] for image, name in names.items()}
     pairs = sorted({(image.label, folders[str(image.id)]) for image in described.images})
     labels = {folder: label for label, (_, folder) in enumerate(pairs)}

@@ -2,10 +2,10 @@
 
 from PIL import Image, ImageDraw, ImageOps
 
-from builders.base.files import remove_partials, replacing
-from builders.base.progress import say
-from builders.images import open_rgb
-from builders.manifest import Dataset
+from dgcli.core.files import remove_partials, replacing
+from dgcli.core.log import say
+from dgcli.dataset.images import open_rgb
+from dgcli.dataset.manifest import Dataset
 
 SHEET = "contact-sheet.png"
 

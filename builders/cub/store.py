@@ -9,13 +9,15 @@ from typing import Any
 
 from PIL import Image
 
-from builders.base.errors import UserError
-from builders.base.files import Format, file_digest, remove_partials, replacing
-from builders.base.places import usable_cores
-from builders.base.progress import progress, say
-from builders.base.threads import in_threads
-from builders.images import Unreadable, open_rgb
-from builders.manifest import MANIFEST
+from dgcli.core.documents import Format
+from dgcli.core.errors import UserError
+from dgcli.core.files import file_digest, remove_partials, replacing
+from dgcli.core.log import say
+from dgcli.core.process import usable_cores
+from dgcli.core.progress import progress
+from dgcli.core.threads import in_threads
+from dgcli.dataset.images import Unreadable, open_rgb
+from dgcli.dataset.manifest import MANIFEST
 
 RECIPE = Format("dgcli-recipe", 1, "Delete it, and the same command makes that domain's images again.")
 

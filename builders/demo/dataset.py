@@ -7,15 +7,16 @@ from random import Random
 import numpy as np
 from PIL import Image
 
-from builders.base.files import remove_partials, replacing
-from builders.base.progress import progress, say
 from builders.cub.birds import DOMAINS, Bird, Flock, deal_into_groups
 from builders.cub.sheet import write_sheet
 from builders.demo.figure import draw_parts
 from builders.demo.looks import LOOKS, colour_in
 from builders.demo.species import SPECIES, describe, hatch
-from builders.manifest import Dataset
 from builders.options import Options
+from dgcli.core.files import remove_partials, replacing
+from dgcli.core.log import say
+from dgcli.core.progress import progress
+from dgcli.dataset.manifest import Dataset
 
 TRAINING_BIRDS = 45
 TEST_BIRDS = 15

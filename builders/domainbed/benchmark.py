@@ -6,11 +6,11 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from builders.base.names import find
 from builders.catalogue import BUILDERS
-from builders.download import Source
-from builders.published import source_from
-from builders.walk import entries
+from builders.fetch.download import Source
+from builders.fetch.published import source_from
+from dgcli.core.names import find
+from dgcli.dataset.walk import entries
 
 
 @dataclass(frozen=True)

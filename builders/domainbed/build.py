@@ -3,18 +3,18 @@
 from collections import Counter
 from pathlib import Path
 
-from builders.base.errors import UserError
-from builders.base.names import find
-from builders.base.progress import warn
 from builders.domainbed.benchmark import Benchmark, benchmark_of
 from builders.domainbed.obtain import Copy, obtain
-from builders.download import origin
-from builders.manifest import Dataset, Samples
-from builders.messages import some
+from builders.fetch.download import origin
+from builders.fetch.published import compare_counts, remove_other_copies
+from builders.index.scan import scan
 from builders.options import Options
-from builders.published import compare_counts, remove_other_copies
-from builders.scan import scan
-from builders.walk import entries
+from dgcli.core.errors import UserError
+from dgcli.core.log import warn
+from dgcli.core.messages import first_few
+from dgcli.core.names import find
+from dgcli.dataset.manifest import Dataset, Samples
+from dgcli.dataset.walk import entries
 
 _MIRROR_VARIANT = "mirror with another file order"
 _UNCLEANED = "If it still has its duplicates, put the official lists (clipart_train.txt and so on) beside the domains."
@@ -62,12 +62,12 @@ def _samples(benchmark: Benchmark, copy: Copy) -> Samples:
     root = copy.root
     domain_of = benchmark.domain_folders(root)
     if strays := [name for name in entries(root)[0] if name not in domain_of]:
-        warn(f"Not using these folders of {root}, which are not domains of {benchmark.label}: {some(strays)}")
+        warn(f"Not using these folders of {root}, which are not domains of {benchmark.label}: {first_few(strays)}")
     listing = scan(root, exact=True, leave_out=[root / name for name in strays])
     class_of = {name: find(name, benchmark.classes) or "" for name in listing.classes}
     if unknown := [name for name, published in class_of.items() if not published]:
         raise UserError(
-            f"{root} has class folders that {benchmark.label} does not: {some(unknown)}. Move them away, or use "
+            f"{root} has class folders that {benchmark.label} does not: {first_few(unknown)}. Move them away, or use "
             "`dgcli prepare folder` for this copy."
         )
     domains = [benchmark.domains.index(domain_of[name]) for name in listing.domains]

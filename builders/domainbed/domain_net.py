@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from builders.archives import unpack
-from builders.base.errors import UserError
 from builders.domainbed.benchmark import Benchmark
-from builders.messages import some
-from builders.text import read_text
+from builders.fetch.archives import unpack
+from dgcli.core.errors import UserError
+from dgcli.core.messages import first_few
+from dgcli.core.text import read_text
 
 
 def list_names(benchmark: Benchmark) -> list[str]:
@@ -20,7 +20,7 @@ def listed_images(benchmark: Benchmark, files: dict[str, Path]) -> set[str] | No
     if missing == names:
         return None
     if missing:
-        raise UserError(f"Some of DomainNet's lists are missing: {some(missing)}. Put them beside the others.")
+        raise UserError(f"Some of DomainNet's lists are missing: {first_few(missing)}. Put them beside the others.")
     return {image for name in names for image in _read_list(files[name], name.partition("_")[0])}
 
 

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from builders.archives import unpack
-from builders.base.errors import DgcliError, UserError
-from builders.base.progress import say, warn
 from builders.domainbed import domain_net, terra
 from builders.domainbed.benchmark import Benchmark
-from builders.download import Source, fetch, is_cached, with_urls
-from builders.messages import some
+from builders.fetch.archives import unpack
+from builders.fetch.download import Source, fetch, is_cached, with_urls
+from builders.fetch.published import find_folder, images_folder, local_copy
 from builders.options import Options
-from builders.published import find_folder, images_folder, local_copy
-from builders.walk import entries
+from dgcli.core.errors import DgcliError, UserError
+from dgcli.core.log import say, warn
+from dgcli.core.messages import first_few
+from dgcli.dataset.walk import entries
 
 _USUAL_SUBFOLDERS = ("", "groundtruth", "txt", "domainnet/txt", "data")
 
@@ -99,7 +99,9 @@ def _assemble(benchmark: Benchmark, files: dict[str, Path], folder: Path) -> Cop
         return _from_mirror(benchmark, origins, folder)
     needed = [name for name in map(_short, benchmark.files) if not name.endswith(".txt")]
     if missing := [name for name in needed if name not in files]:
-        raise UserError(f"{benchmark.label} also needs {some(missing, 6)}. Give --from a folder with all its files.")
+        raise UserError(
+            f"{benchmark.label} also needs {first_few(missing, 6)}. Give --from a folder with all its files."
+        )
     if benchmark.kind == "terra-incognita":
         annotations, images = (files[name] for name in terra.UNPACKED)
         return Copy(terra.assemble(benchmark, annotations, images, images_folder(folder, origins)), origins)
@@ -116,7 +118,7 @@ def _from_mirror(benchmark: Benchmark, files: list[Path], folder: Path) -> Copy:
     root = parquet.assemble(benchmark, files, images_folder(folder, files))
     if missing := [domain for domain in benchmark.domains if not (root / domain).is_dir()]:
         raise UserError(
-            f"{some([str(path) for path in files])} has no images of {some(missing)}. "
+            f"{first_few([str(path) for path in files])} has no images of {first_few(missing)}. "
             "Put all of the mirror's Parquet files in one folder, and give that to --from."
         )
     return Copy(root, files, from_mirror=True)
@@ -136,7 +138,7 @@ def _not_this_dataset(benchmark: Benchmark, given: Path, top: Path) -> UserError
         top /= names[0]
     return UserError(
         f"{given} does not hold {benchmark.label}: no folder in it has all of {', '.join(benchmark.domains)} "
-        f"(found: {some(names, 8) or 'no folders'}). Give --from DomainBed's folder {benchmark.folder}, or "
-        f"{some([_short(source) for source in reversed(benchmark.files)], 2)}. "
+        f"(found: {first_few(names, 8) or 'no folders'}). Give --from DomainBed's folder {benchmark.folder}, or "
+        f"{first_few([_short(source) for source in reversed(benchmark.files)], 2)}. "
         "For another packaging, use `dgcli prepare folder`."
     )

@@ -9,12 +9,12 @@ import pyarrow
 import pyarrow.parquet
 from PIL import Image
 
-from builders.archives import staged, unusable
-from builders.base.errors import UserError
-from builders.base.names import choose
-from builders.base.progress import progress
 from builders.domainbed.benchmark import Benchmark
-from builders.space import require_space
+from builders.fetch.archives import staged, unusable
+from dgcli.core.errors import UserError
+from dgcli.core.names import choose
+from dgcli.core.progress import progress
+from dgcli.core.space import require_space
 
 _LABEL_COLUMNS = ("label", "category")
 

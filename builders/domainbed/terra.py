@@ -8,15 +8,16 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from builders.archives import staged, unpack
-from builders.base.errors import UserError
-from builders.base.files import digest_of
-from builders.base.progress import progress, warn
 from builders.domainbed.benchmark import Benchmark
-from builders.messages import counted, some
-from builders.published import find_folder
-from builders.space import require_space
-from builders.text import read_text
+from builders.fetch.archives import staged, unpack
+from builders.fetch.published import find_folder
+from dgcli.core.errors import UserError
+from dgcli.core.files import digest_of
+from dgcli.core.log import warn
+from dgcli.core.messages import counted, first_few
+from dgcli.core.progress import progress
+from dgcli.core.space import require_space
+from dgcli.core.text import read_text
 
 UNPACKED = {
     "eccv_18_annotations.tar.gz": "eccv_18_annotation_files",
@@ -35,7 +36,7 @@ def assemble(benchmark: Benchmark, annotations: Path, images: Path, home: Path) 
     flat = _folder_with(flat, images, "annotated images", lambda f: any((f / name).is_file() for name in places))
     present = {name: folders for name, folders in places.items() if (flat / name).is_file()}
     if missing := [name for name in places if name not in present]:
-        warn(f"{images} lacks {counted(len(missing), 'annotated image')}: {some(missing, 3)}")
+        warn(f"{images} lacks {counted(len(missing), 'annotated image')}: {first_few(missing, 3)}")
     # Our own unpacked files are linked, which takes no space. A user's are copied, so that they stay theirs alone.
     link = images.is_file()
     with (

@@ -4,19 +4,19 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from builders.archives import is_archive, unpack
-from builders.base.errors import UserError
-from builders.base.files import file_digest
-from builders.base.places import cache_dir, data_dir, runs_dir
-from builders.base.progress import say, warn
-from builders.home import OURS
-from builders.manifest import Dataset
+from builders.fetch.archives import is_archive, unpack
+from builders.index.folder import OURS
+from builders.index.scan import find_root, scan
+from builders.index.texts import attach_neighbours, with_captions
 from builders.options import Options
-from builders.own.attach import attach_neighbours, with_captions
-from builders.own.rows import SUFFIXES
 from builders.own.table import Found, open_table, read_table
-from builders.scan import find_root, scan
-from builders.walk import entries, is_image, walk
+from dgcli.core.errors import UserError
+from dgcli.core.files import file_digest
+from dgcli.core.log import say, warn
+from dgcli.core.paths import cache_dir, data_dir, runs_dir
+from dgcli.dataset.manifest import Dataset
+from dgcli.dataset.tables import SUFFIXES
+from dgcli.dataset.walk import entries, is_image, walk
 
 _UNPACKED = "unpacked-"
 _WRAPPERS = 5

@@ -8,15 +8,16 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from builders.base.errors import UserError
-from builders.base.progress import progress, say
-from builders.captions import clean_captions
-from builders.labels import ONLY_DOMAIN, check_class_limit, composed, split_named, tidy, unify
-from builders.manifest import Samples
-from builders.messages import some
-from builders.own.rows import Row, Table, delimited_table, is_json, json_table, json_values
-from builders.scan import Listing
-from builders.text import read_text
+from builders.index.scan import Listing
+from dgcli.core.errors import UserError
+from dgcli.core.log import say
+from dgcli.core.messages import first_few
+from dgcli.core.progress import progress
+from dgcli.core.text import read_text
+from dgcli.dataset.captions import clean_captions
+from dgcli.dataset.labels import ONLY_DOMAIN, check_class_limit, composed, split_named, tidy, unify
+from dgcli.dataset.manifest import Samples
+from dgcli.dataset.tables import Row, Table, delimited_table, is_json, json_table, json_values
 
 _PROBES = 100
 
@@ -42,7 +43,7 @@ def read_table(path: Path) -> Found:
     """The images of a table, in the order that the same images in folders would have."""
     table = open_table(path)
     if table.ignored:
-        say(f"Not using the columns {some(table.ignored, 10)} of {path}")
+        say(f"Not using the columns {first_few(table.ignored, 10)} of {path}")
     rows = table.rows
     first = list(islice(rows, _PROBES))
     if not first:

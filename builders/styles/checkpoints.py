@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from builders.base.errors import UserError
+from dgcli.core.errors import UserError
 
 REMEDY = "Replace it with the publisher's file, or leave out --weights to download that."
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from PIL import Image, ImageOps
 
-from builders.base.errors import UserError
-from builders.base.files import file_digest
-from builders.images import open_rgb
 from builders.styles import weights
 from builders.styles.weights import Published
+from dgcli.core.errors import UserError
+from dgcli.core.files import file_digest
+from dgcli.dataset.images import open_rgb
 
 if TYPE_CHECKING:
     from torch import nn

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from builders.base.errors import DgcliError
-from builders.base.hardware import has_bfloat16
-from builders.base.places import usable_cores
+from dgcli.core.devices import has_bfloat16
+from dgcli.core.errors import DgcliError
+from dgcli.core.process import usable_cores
 
 _SMALLEST_SIDE = 32  # WCT's deepest level needs two pixels to reflect
 _GPU_BATCH_PIXELS = 2_000_000

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from builders.base.errors import UserError
-from builders.base.files import file_digest
-from builders.download import Source
+from builders.fetch.download import Source
+from dgcli.core.errors import UserError
+from dgcli.core.files import file_digest
 
 _GITHUB = "https://raw.githubusercontent.com"
 _BERKELEY = "efrosgans.eecs.berkeley.edu/cyclegan/pretrained_models"

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from builders.base.errors import UserError
 from builders.styles.checkpoints import REMEDY, check_finite
+from dgcli.core.errors import UserError
 
 _BLOCKS = 4
 _GUIDE_EPSILON = 0.005

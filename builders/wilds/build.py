@@ -7,17 +7,24 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from builders.archives import unpack
-from builders.base.errors import UserError
-from builders.base.progress import progress
 from builders.catalogue import BUILDERS
-from builders.download import fetch, origin, with_urls
-from builders.manifest import Dataset, Samples
-from builders.messages import some
+from builders.fetch.archives import unpack
+from builders.fetch.download import fetch, origin, with_urls
+from builders.fetch.published import (
+    compare_counts,
+    find_folder,
+    images_folder,
+    local_copy,
+    remove_other_copies,
+    source_from,
+)
 from builders.options import Options
-from builders.published import compare_counts, find_folder, images_folder, local_copy, remove_other_copies, source_from
 from builders.wilds.metadata import read_rows
 from builders.wilds.readers import READERS, Entry, Reader
+from dgcli.core.errors import UserError
+from dgcli.core.messages import first_few
+from dgcli.core.progress import progress
+from dgcli.dataset.manifest import Dataset, Samples
 
 _WILDS = "Koh et al., WILDS: A Benchmark of in-the-Wild Distribution Shifts, ICML 2021"
 
@@ -34,7 +41,7 @@ def build(kind: str, options: Options, folder: Path) -> Dataset:
     counts = Counter(entry.split for entry in entries)
     if missing := [split for split in ("train", "val", "test") if not counts[split]]:
         raise UserError(
-            f"{root / reader.layout[0]} has no rows for {some(missing)}. Restore it from the WILDS archive."
+            f"{root / reader.layout[0]} has no rows for {first_few(missing)}. Restore it from the WILDS archive."
         )
     groups = {group: index for index, group in enumerate(sorted({entry.group for entry in entries}))}
     return Dataset(
@@ -86,7 +93,8 @@ def _obtain(kind: str, facts: dict[str, Any], options: Options, folder: Path) ->
     releases = sorted(path.name for path in root.glob("RELEASE_v*.txt"))
     if releases and f"RELEASE_{facts['folder'].rpartition('_')[2]}.txt" not in releases:
         raise UserError(
-            f"{root} is marked {some(releases)}, but the official splits are of {facts['folder']}. Get that release."
+            f"{root} is marked {first_few(releases)}, but the official splits are of {facts['folder']}. "
+            "Get that release."
         )
     return given, root
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from builders.base.errors import UserError
-from builders.text import read_text
+from dgcli.core.errors import UserError
+from dgcli.core.text import read_text
 
 _REMEDY = "Restore the file from the WILDS archive; a spreadsheet changes it when saving."
 

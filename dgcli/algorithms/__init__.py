@@ -2,5 +2,20 @@
 
 from dgcli.algorithms.base import Algorithm, Batch, Loss, Needs, Outputs
 from dgcli.algorithms.hparams import choice, hparam, log2, log10, uniform
+from dgcli.algorithms.roles import Penalty, Risk, Update
 
-__all__ = ["Algorithm", "Batch", "Loss", "Needs", "Outputs", "choice", "hparam", "log2", "log10", "uniform"]
+__all__ = [
+    "Algorithm",
+    "Batch",
+    "Loss",
+    "Needs",
+    "Outputs",
+    "Penalty",
+    "Risk",
+    "Update",
+    "choice",
+    "hparam",
+    "log2",
+    "log10",
+    "uniform",
+]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
@@ -14,23 +14,13 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.optim import Optimizer
 
-    from builders.manifest import Dataset
     from dgcli.algorithms.draws import Draws
     from dgcli.algorithms.learner import Learner
-    from dgcli.models.network import Network
 
 T = TypeVar("T")
 
 Role = Literal["update", "risk", "penalty", "network", "prediction", "average"]
-"""What a method changes, which decides what it combines with.
-
-update      the whole step (`step`)
-risk        how the classification loss is formed (`risk`)
-penalty     adds losses (`losses`); any number combine
-network     the forward pass (`architecture`, `around_step`)
-prediction  how the trained network predicts
-average     which weights are kept
-"""
+"""What a method changes, which decides what it combines with. Each has a base class in `roles`."""
 
 
 @dataclass(frozen=True)
@@ -60,17 +50,6 @@ class Needs:
 
 
 @dataclass(frozen=True)
-class Task:
-    """What a method may know of the data: the sources' training images, and nothing of the target."""
-
-    dataset: Dataset
-    pools: list[np.ndarray]
-    """Each source's training samples."""
-    example: Tensor
-    """A blank batch of two inputs, for finding shapes."""
-
-
-@dataclass(frozen=True)
 class Batch:
     """Equally many samples from each of `domains`, one domain after another."""
 
@@ -79,6 +58,7 @@ class Batch:
     labels: np.ndarray
     """`y` on the host, for choices that would otherwise wait for the device."""
     indices: np.ndarray
+    """As `Sources` numbers the images."""
     domains: list[int]
     draws: Draws
 
@@ -103,7 +83,7 @@ class Loss:
     """0 only logs the value."""
 
 
-Report = dict[str, "Tensor"]
+LoggedValues = dict[str, "Tensor"]
 
 
 @dataclass(frozen=True)
@@ -115,8 +95,13 @@ class Algorithm:
     name: ClassVar[str]
     label: ClassVar[str]
     """As tables print it. DomainBed's run seed is a hash of it."""
+    full_name: ClassVar[str] = ""
     paper: ClassVar[str] = ""
+    """Its authors and year."""
+    title: ClassVar[str] = ""
+    url: ClassVar[str] = ""
     summary: ClassVar[str] = ""
+    """The idea, in the paper's terms."""
     role: ClassVar[Role] = "penalty"
     needs: ClassVar[Needs] = Needs()
     defaults: ClassVar[Mapping[str, Any]] = {}
@@ -126,9 +111,9 @@ class Algorithm:
     separate_passes: ClassVar[bool] = False
     """Each source goes through the network alone, which matters when batch norm is not frozen."""
     takes_losses: ClassVar[bool] = False
-    """An update of its own that minimises `learner.objective`, so that other methods' losses can join it."""
+    """An update of its own that minimizes `learner.objective`, so that other methods' losses can join it."""
     drives_optimizer: ClassVar[bool] = False
-    """It swaps the shared optimiser for some steps, which a method with its own update would not follow."""
+    """It swaps the shared optimizer for some steps, which a method with its own update would not follow."""
     transductive: ClassVar[bool] = False
 
     Hparams: ClassVar[type] = NoHparams
@@ -143,7 +128,7 @@ class Algorithm:
         return cls.needs
 
     @classmethod
-    def check(cls, hp: Any, dataset: Dataset) -> None:
+    def check(cls, hp: Any, has_captions: bool) -> None:
         """Refuse hyper-parameters that cannot work, before anything is loaded."""
 
     @classmethod
@@ -159,12 +144,12 @@ class Algorithm:
         return self.learner.keep(f"{self.name}.{name}", state)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """Its own parameters, for the shared optimiser."""
+        """Its own parameters, for the shared optimizer."""
         return []
 
     def make_optimizer(self, groups: list[dict[str, Any]]) -> Optimizer:
-        """The shared optimiser. It is asked of the first method, which is the one with its own update if any has."""
-        return self.learner.optimisation.make(groups, self.learner.common.lr, self.learner.common.weight_decay)
+        """The shared optimizer. It is asked of the first method, which is the one with its own update if any has."""
+        return self.learner.optimization.make(groups, self.learner.common.lr, self.learner.common.weight_decay)
 
     def choose(self, indices: np.ndarray, draws: Draws) -> np.ndarray:
         """Change which samples a step loads. It may run ahead of training, so it must not read learnt state."""
@@ -175,36 +160,3 @@ class Algorithm:
 
     def losses(self, out: Outputs) -> dict[str, Loss]:
         return {}
-
-    def risk(self, out: Outputs) -> Tensor:
-        raise NotImplementedError
-
-    def step(self, batch: Batch) -> Report:
-        raise NotImplementedError
-
-
-class Average(Algorithm):
-    """A method that keeps a mean of the weights, while any other trains them."""
-
-    role = "average"
-    plain_validation: ClassVar[bool] = False
-
-    @property
-    def evaluated(self) -> Network:
-        """The network that is validated, and from which a step is selected."""
-        return self.network
-
-    @property
-    def evaluate_every(self) -> int | None:
-        return None
-
-    def after_step(self, batch: Batch) -> None:
-        raise NotImplementedError
-
-    def after_evaluation(self, validation_loss: float) -> bool:
-        """Whether training should stop."""
-        return False
-
-    def conclude(self, training_inputs: Callable[[int], Iterable[Tensor]]) -> bool:
-        """Whether it has put the final weights into the network, in place of a selected step."""
-        return False

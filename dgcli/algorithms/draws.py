@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dgcli.data.seeds import generator
+from dgcli.core.seeds import seeded_rng
 
 
 class Draws:
@@ -15,7 +15,7 @@ class Draws:
 
     @cached_property
     def rng(self) -> np.random.Generator:
-        return generator(*self._key)
+        return seeded_rng(*self._key)
 
     def permutation(self, name: str, count: int) -> np.ndarray:
         return self.rng.permutation(count)

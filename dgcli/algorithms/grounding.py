@@ -6,12 +6,12 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from builders.base.errors import UserError
-from builders.base.progress import warn
 from dgcli.algorithms.base import Algorithm, Loss, Outputs
+from dgcli.core.errors import UserError
+from dgcli.core.log import warn
 from dgcli.data.texts import SELF_SUPERVISED, Corpus
-from dgcli.models.explainer import WIDTH, Explainer
-from dgcli.models.explainer_losses import TokenTable, reinforce, sentence_class_loss, word_loss
+from dgcli.models.captioning.explainer import WIDTH, Explainer
+from dgcli.models.captioning.losses import TokenTable, reinforce, sentence_class_loss, word_loss
 from dgcli.models.text_encoders import embed_sentences
 
 
@@ -40,27 +40,28 @@ class Grounding:
         self.embedder = method.keep("embedder", nn.ModuleDict(embedder))
 
     def _choose_corpus(self) -> Corpus:
-        dataset, train = self.learner.task.dataset, np.concatenate(self.learner.task.pools)
-        corpus = Corpus.per_image(dataset, train)
+        sources = self.learner.sources
+        train = range(len(sources.labels))
+        corpus = Corpus(dict(enumerate(sources.captions)))
         if self.hp.texts == "per-class" or (self.hp.texts == "auto" and not corpus.sentences):
-            corpus = Corpus.per_class(dataset, train, dataset.class_texts or self._central_captions(corpus))
+            corpus = Corpus.per_class(sources.labels, train, sources.class_texts or self._central_captions(corpus))
         if not corpus.sentences:
-            raise UserError(f"No training image of {dataset.name} has a caption. Prepare it again with --captions.")
+            raise UserError(f"No training image of {sources.name} has a caption. Prepare it again with --captions.")
         if lacking := len(train) - len(corpus.choices):
             warn(f"{lacking} of {len(train)} training images have no text, and train only the classifier.")
         return corpus
 
     def _central_captions(self, corpus: Corpus) -> list[str]:
-        dataset = self.learner.task.dataset
+        sources = self.learner.sources
         if not corpus.sentences:
-            return [""] * len(dataset.classes)
+            return [""] * len(sources.classes)
         if self.hp.text_encoder == SELF_SUPERVISED or not self.hp.lambda_align:  # no text model is in use
             from sklearn.feature_extraction.text import TfidfVectorizer
 
             embeddings = TfidfVectorizer(analyzer=list, max_features=1024).fit_transform(corpus.words).toarray()
         else:
             embeddings = embed_sentences(self.hp.text_encoder, corpus.sentences, self.learner.device)
-        return corpus.central_sentences(dataset.samples.label, len(dataset.classes), embeddings)
+        return corpus.central_sentences(sources.labels.tolist(), len(sources.classes), embeddings)
 
     def losses(self, out: Outputs) -> dict[str, Loss]:
         hp, tensor, rng = self.hp, self.learner.tensor, out.batch.draws.rng
@@ -72,12 +73,12 @@ class Grounding:
         losses: dict[str, Loss] = {}
         aligned, pivots = projected, None if self.pivots is None else self.pivots[tensor(numbers)]
         if self.explainer:
-            some = np.sort(rng.permutation(len(rows))[: hp.text_batch or None])
+            chosen = np.sort(rng.permutation(len(rows))[: hp.text_batch or None])
             losses, own_pivots = self._explain(
-                self.explainer, projected[tensor(some)], labels[tensor(some)], numbers[some]
+                self.explainer, projected[tensor(chosen)], labels[tensor(chosen)], numbers[chosen]
             )
             if pivots is None:
-                aligned, pivots = projected[tensor(some)], own_pivots
+                aligned, pivots = projected[tensor(chosen)], own_pivots
         if hp.lambda_align:
             losses["align"] = Loss(F.mse_loss(aligned, self.embedder["text"](pivots)), hp.lambda_align)
             losses["align_class"] = Loss(

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import numpy as np
 import pydantic
 
-from builders.base.errors import UserError
-from dgcli.data.seeds import seed_hash
+from dgcli.core.errors import UserError
+from dgcli.core.seeds import seed_hash
 
 T = TypeVar("T")
 

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dgcli.algorithms.base import Algorithm, Average, Batch, Outputs, Report, Task
+from dgcli.algorithms.base import Algorithm, Batch, LoggedValues, Outputs
 from dgcli.algorithms.hparams import Common, build
-from dgcli.algorithms.optimisation import Optimisation
+from dgcli.algorithms.optimization import Optimization
+from dgcli.algorithms.roles import Average, Risk, Update
+from dgcli.algorithms.sources import Sources
 from dgcli.data.augment import upload
 from dgcli.models.network import Network
 
@@ -24,20 +26,22 @@ class Learner:
         network: Network,
         algorithms: Sequence[type[Algorithm]],
         hparams: Mapping[str, Any],
-        task: Task,
+        sources: Sources,
         optimizer: str = "adam",
     ) -> None:
-        self.network, self.task, self.common = network.train(), task, build(Common, hparams)
+        self.network, self.sources, self.common = network.train(), sources, build(Common, hparams)
         self.device, self.dtype = network.device, network.classifier.weight.dtype
         self.updates = 0
         self.featurizer_held = False
-        self.optimisation = Optimisation(optimizer, self.device, network.precision)
+        self.optimization = Optimization(optimizer, self.device, network.precision)
         self.kept: dict[str, Any] = {}
         self.methods = [algorithm(build(algorithm.Hparams, hparams), self) for algorithm in algorithms]
         groups = self.network_groups() + [group for method in self.methods for group in method.parameter_groups()]
         self.optimizer = self.methods[0].make_optimizer(groups)
         by_role = {method.role: method for method in self.methods}
-        self._own_update, self._risk = by_role.get("update"), by_role.get("risk")
+        # By role and not by class: a plug-in may set `role` on a plain `Algorithm`.
+        self._own_update = cast(Update | None, by_role.get("update"))
+        self._risk = cast(Risk | None, by_role.get("risk"))
         self.average = cast(Average | None, by_role.get("average"))
         # Mixing styles between sources needs them in one pass, whatever another method prefers.
         mixes = any(method.role == "network" and not method.separate_passes for method in self.methods)
@@ -62,7 +66,7 @@ class Learner:
         array = np.asarray(values)
         return upload(array, self.device, self.dtype if array.dtype.kind == "f" else None)
 
-    def update(self, batch: Batch) -> Report:
+    def update(self, batch: Batch) -> LoggedValues:
         if not self.network.training:
             self.network.train()
         with ExitStack() as stack:
@@ -72,7 +76,7 @@ class Learner:
                 report = self._own_update.step(batch)
             else:
                 loss, report = self.objective(self.forward(batch))
-                self.minimise(loss)
+                self.minimize(loss)
         self.updates += 1
         if self.average:
             self.average.after_step(batch)
@@ -82,13 +86,17 @@ class Learner:
         features = self.features(batch)
         return Outputs(batch, features, self.network.logits(features))
 
+    def logits(self, inputs: Tensor) -> Tensor:
+        """For inputs that a method has made or picked itself."""
+        return self.network(inputs)
+
     def features(self, batch: Batch) -> Tensor:
         with torch.set_grad_enabled(not self.featurizer_held):
             if self._separate:
                 return torch.cat([self.network.features(x) for x in batch.by_domain(batch.x)])
             return self.network.features(batch.x)
 
-    def objective(self, out: Outputs) -> tuple[Tensor, Report]:
+    def objective(self, out: Outputs) -> tuple[Tensor, LoggedValues]:
         """The classification loss plus every method's weighted losses."""
         total = self._risk.risk(out) if self._risk else F.cross_entropy(out.logits, out.batch.y)
         report = {"nll": total}
@@ -99,8 +107,10 @@ class Learner:
                     total = total + loss.weight * loss.value
         return total, {"loss": total, **report}
 
-    def minimise(self, loss: Tensor, *optimizers: torch.optim.Optimizer) -> None:
-        self.optimisation.minimise(loss, *(optimizers or [self.optimizer]))
+    def minimize(self, loss: Tensor, *optimizers: torch.optim.Optimizer) -> None:
+        self.optimization.minimize(loss, *(optimizers or [self.optimizer]))
+
+    minimise = minimize  # the released spelling, which plug-ins call
 
     def reset_optimizer(self) -> None:
         self.optimizer.state.clear()
@@ -109,14 +119,14 @@ class Learner:
         return {
             "updates": self.updates,
             "network": self.network.state_dict(),
-            "optimisation": self.optimisation.state_dict(),
+            "optimisation": self.optimization.state_dict(),
             "kept": {name: s.state_dict() if isinstance(s, nn.Module) else s for name, s in self.kept.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.updates = state["updates"]
         self.network.load_state_dict(state["network"])
-        self.optimisation.load_state_dict(state["optimisation"])
+        self.optimization.load_state_dict(state["optimisation"])
         for name, kept in self.kept.items():
             if isinstance(kept, nn.Module):
                 kept.load_state_dict(state["kept"][name])

@@ -8,11 +8,11 @@ from functools import cache
 from importlib.metadata import entry_points
 from itertools import permutations
 
-from builders.base.errors import UserError
-from builders.base.names import choose
-from builders.base.progress import warn
 from dgcli.algorithms import methods
 from dgcli.algorithms.base import Algorithm, Role
+from dgcli.core.errors import UserError
+from dgcli.core.log import warn
+from dgcli.core.names import choose
 
 ENTRY_POINTS = "dgcli.algorithms"
 

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from builders.base.places import cache_dir
 from dgcli.cli import options
 from dgcli.cli.output import print_json, print_table, suggest
+from dgcli.core.paths import cache_dir
 
 
 def command(
@@ -19,7 +19,7 @@ def command(
     dgcli cache
     dgcli cache --clear pixels
     """
-    from dgcli.upkeep import caches, clear_cache
+    from dgcli.caches import caches, clear_cache
 
     for name in options.split_names(clear):
         clear_cache(name)

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from builders.base.progress import say
 from dgcli.cli import explain, options, prepare, report, train
 from dgcli.cli.output import print_line
+from dgcli.core.log import say
 
 
 def command(
@@ -23,9 +23,9 @@ def command(
     dgcli demo
     """
     say(f"The birds and their captions are generated, not real. Everything goes into {out}.")
-    places = {"DGCLI_DATA": out / "data", "DGCLI_RUNS": out / "runs", "DGCLI_CACHE": out / "cache"}
+    folders = {"DGCLI_DATA": out / "data", "DGCLI_RUNS": out / "runs", "DGCLI_CACHE": out / "cache"}
     before = dict(os.environ)
-    os.environ.update({name: str(path) for name, path in places.items()})
+    os.environ.update({name: str(path) for name, path in folders.items()})
     try:
         print_line("\n$ dgcli prepare demo")
         prepare.command("demo")

@@ -1,13 +1,16 @@
 """`dgcli evaluate`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from builders.base.progress import say
 from dgcli.cli import options
 from dgcli.cli.output import percent, print_json, print_line, print_table, suggest
+from dgcli.core.log import say
+
+if TYPE_CHECKING:
+    from dgcli.inference.evaluate import Evaluation
 
 _CLASSES_SHOWN = 40
 
@@ -28,10 +31,10 @@ def command(
     dgcli evaluate runs/my-run --dataset new-camera
     """
     from dgcli.inference.evaluate import evaluate
-    from dgcli.runs.folder import open_run
+    from dgcli.runs.folder import find_run
 
-    opened = open_run(run)
-    say(f"Evaluating {opened.path} on {dataset or opened.record['dataset']['name']}")
+    opened = find_run(run)
+    say(f"Evaluating {opened.path} on {dataset or opened.record.dataset['name']}")
     result = evaluate(opened, dataset=dataset, domains=domain or (), device=device)
     if as_json:
         print_json(result)
@@ -40,8 +43,8 @@ def command(
     suggest("dgcli report")
 
 
-def _print_tables(result: dict[str, Any]) -> None:
-    domains = result["domains"]
+def _print_tables(result: "Evaluation") -> None:
+    domains: dict[str, Any] = result["domains"]
     titles = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced", "macro_f1": "Macro F1"}
     if any("worst_region_accuracy" in scores for scores in domains.values()):
         titles["worst_region_accuracy"] = "Worst region"

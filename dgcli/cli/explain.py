@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from builders.base.progress import say
 from dgcli.cli import options
 from dgcli.cli.output import percent, print_json, print_line, print_table, suggest
+from dgcli.core.log import say
 
 
 def command(
@@ -33,12 +33,12 @@ def command(
     dgcli explain
     dgcli explain bird.jpg photos/ --run runs/my-run
     """
-    from dgcli.explain.explain import explain
-    from dgcli.runs.folder import open_run
+    from dgcli.explain.explain import explain_run
+    from dgcli.runs.folder import find_run
 
-    opened = open_run(run)
+    opened = find_run(run)
     say(f"Run: {opened.path}")
-    result = explain(
+    result = explain_run(
         opened,
         paths or (),
         limit=limit,

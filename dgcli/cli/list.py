@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from builders.base.names import choose
 from dgcli.cli import options
 from dgcli.cli.output import percent, print_json, print_line, print_table, suggest
+from dgcli.core.names import choose
 
 _TOPICS = ("datasets", "algorithms", "presets", "settings", "sweeps", "runs")
 _OVERVIEW = ("datasets", "algorithms", "presets", "runs")

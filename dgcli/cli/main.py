@@ -11,9 +11,10 @@ from typing import Annotated
 
 import typer
 
-from builders.base.errors import DgcliError, UserError
-from builders.base.progress import errors
 from dgcli.cli import cache, demo, doctor, evaluate, explain, list, merge, predict, prepare, report, score, sweep, train
+from dgcli.core.errors import DgcliError, UserError
+from dgcli.core.log import console, keep_to_console
+from dgcli.core.process import keep_freed_memory
 
 COMMANDS = (prepare, train, evaluate, predict, explain, score, sweep, merge, report, list, demo, doctor, cache)
 
@@ -59,13 +60,15 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     # A scheduler's SIGTERM then unwinds like Ctrl-C, which saves the place and ends child processes.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    keep_to_console()
+    keep_freed_memory()
     try:
         app(prog_name="dgcli")
     except DgcliError as error:
-        errors.print(f"Error: {error}", style="red", soft_wrap=True)
+        console.print(f"Error: {error}", style="red", soft_wrap=True)
         sys.exit(2 if isinstance(error, UserError) else 1)
     except OSError as error:
-        errors.print(f"Error: {_describe(error)}", style="red", soft_wrap=True)
+        console.print(f"Error: {_describe(error)}", style="red", soft_wrap=True)
         wrong_path = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError)
         sys.exit(2 if isinstance(error, wrong_path) else 1)
     except KeyboardInterrupt:

@@ -26,8 +26,6 @@ def command(
 
     Averaging weights needs runs that started from the same ones: train them with --set init_seed=0.
     """
-    from dgcli.runs.folder import open_run, runs_under
     from dgcli.training.merge import merge
 
-    found = [run for path in runs for run in list(runs_under(path)) or [open_run(path)]]
-    print_result(merge(found, method=method, out=out, device=device), as_json)
+    print_result(merge(runs, method=method, out=out, device=device), as_json)

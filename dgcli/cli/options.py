@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from builders.base.errors import UserError
+from dgcli.core.errors import UserError
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]

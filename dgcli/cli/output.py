@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from builders.base.progress import say
+from dgcli.core.log import say
 
 results = Console(markup=False, emoji=False, highlight=False)
 

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from builders.base.progress import say
 from dgcli.cli import options
 from dgcli.cli.output import percent, print_json, print_table, suggest
+from dgcli.core.log import say
 
 
 def command(
@@ -25,9 +25,9 @@ def command(
     dgcli predict runs/my-run photos/ --top 3 --json
     """
     from dgcli.inference.predict import predict
-    from dgcli.runs.folder import open_run
+    from dgcli.runs.folder import find_run
 
-    opened = open_run(run)
+    opened = find_run(run)
     say(f"Predicting with {opened.path}")
     predictions = predict(opened, paths, top=top, device=device)
     if as_json:

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from builders.base.progress import warn
-from builders.catalogue import BUILDERS
 from dgcli.cli.options import Json
 from dgcli.cli.output import print_json, print_line, print_table, suggest
+from dgcli.core.log import warn
+from dgcli.preparing import import_builders
 
 Model = Annotated[
     str | None, typer.Option(metavar="MODEL", help="cub-dg: this domain's model: cyclegan, wct or whitebox.")
@@ -18,7 +18,9 @@ Style = Annotated[Path | None, typer.Option(help="cub-dg: the painting that wct 
 
 
 def command(
-    dataset: Annotated[str, typer.Argument(metavar="NAME", help=f"One of: {', '.join(BUILDERS)}.")],
+    dataset: Annotated[
+        str, typer.Argument(metavar="NAME", help="`folder` for your own images, or a name from `dgcli list datasets`.")
+    ],
     source: Annotated[
         Path | None, typer.Option("--from", help="A local folder or archive; for `folder`, also a table.")
     ] = None,
@@ -53,11 +55,9 @@ def command(
     dgcli prepare folder --from photos --name mine --captions captions.csv
     dgcli prepare folder --from scans.csv --name scans --skip-bad
     """
-    from builders.options import Options
-    from builders.prepare import prepare
-    from builders.summary import Summary
+    from dgcli.dataset.protocols import protocol_of
 
-    options = Options(
+    options = import_builders("options").Options(
         source=source,
         name=name,
         captions=captions,
@@ -77,15 +77,16 @@ def command(
         release=release,
         device=device,
     )
-    prepared = prepare(dataset, options)
-    summary = Summary.of(prepared)
+    prepared = import_builders("prepare").prepare(dataset, options)
+    summary = import_builders("index.summary").Summary.of(prepared)
     for gap in summary.gaps():
         warn(gap)
     if as_json:
         print_json(summary.as_json())
     else:
-        print_table(*summary.grid(), title=summary.headline())
+        header, rows = summary.grid()
+        print_table(header, rows, title=summary.headline())
         for note in summary.notes():
             print_line(note)
-    alone = " --target none" if len(prepared.domains) == 1 and prepared.protocol != "wilds" else ""
+    alone = " --target none" if len(prepared.domains) == 1 and protocol_of(prepared).chooses_domains else ""
     suggest(f"dgcli train --dataset {shlex.quote(prepared.name)} --algo ridg{alone}")

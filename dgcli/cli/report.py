@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
-from builders.base.errors import UserError
-from builders.base.files import write_text
-from builders.base.progress import say, warn
 from dgcli.cli.options import Json
 from dgcli.cli.output import results, suggest
+from dgcli.core.errors import UserError
+from dgcli.core.files import write_text
+from dgcli.core.log import say, warn
 
 _PAGE = Path("report.html")
 
@@ -41,11 +41,11 @@ def command(
     dgcli report runs/my-sweep --selection oracle --format latex
     dgcli report ~/DomainBed/sweep_output --details
     """
-    from dgcli.report.formats import check_destination, format_for, render
-    from dgcli.report.layout import headline
-    from dgcli.report.sheet import plain
-    from dgcli.report.tables import build_report
-    from dgcli.report.terminal import print_report
+    from dgcli.report.analysis.tables import build_report
+    from dgcli.report.render.formats import check_destination, format_for, render_report
+    from dgcli.report.render.layout import headline
+    from dgcli.report.render.sheet import plain
+    from dgcli.report.render.terminal import print_report
 
     name = format_for(format_name, out) if format_name or out or not as_json else "json"
     if out is None and name == "html" and results.is_terminal:
@@ -57,10 +57,10 @@ def command(
     report = build_report(folders or (), selection)
     say(plain(headline(report)))
     if out is not None:
-        write_text(out, render(report, name, details=details))
+        write_text(out, render_report(report, name, details=details))
         say(f"Wrote {out}")
     if as_json or (out is None and name != "terminal"):
-        _print_document(render(report, "json" if as_json else name))
+        _print_document(render_report(report, "json" if as_json else name))
     elif out is None:
         print_report(report, results, details=details)
     _warn_of([(problem.kind, plain(problem.message)) for problem in report.problems])

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from builders.base.errors import DgcliError, UserError
-from builders.base.names import choose
 from dgcli.cli import options
 from dgcli.cli.output import print_json, print_line, print_table, suggest
+from dgcli.core.errors import DgcliError, UserError
+from dgcli.core.names import choose
 
 if TYPE_CHECKING:
     from dgcli.sweep.sweep import Executor, Outcome
@@ -70,7 +70,7 @@ def command(
     The same command again runs only what is unfinished.
     """
     from dgcli.sweep.spec import parse_spec
-    from dgcli.sweep.sweep import sweep
+    from dgcli.sweep.sweep import run_sweep
 
     names = {"algo": algo, "dataset": dataset, "target": target, "source": source}
     flags = {
@@ -82,7 +82,7 @@ def command(
     }
     slurm = {"partition": partition, "time": minutes, "gpus": gpus, "cpus": cpus, "memory": memory}
     chosen = _executor(executor, device, parallel, {**slurm, "queue_size": queue_size, "sbatch": sbatch or None})
-    outcome = sweep(parse_spec(flags, "the flags"), file=file, out=out, executor=chosen, dry_run=dry_run)
+    outcome = run_sweep(parse_spec(flags, "the flags"), file=file, out=out, executor=chosen, dry_run=dry_run)
     _print(outcome, as_json)
     if dry_run:
         suggest("the same command without --dry-run")

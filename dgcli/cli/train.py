@@ -2,12 +2,15 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dgcli.cli import options
 from dgcli.cli.output import percent, print_json, print_line, suggest
+
+if TYPE_CHECKING:
+    from dgcli.runs.public import TrainResult
 
 
 def command(
@@ -47,7 +50,7 @@ def command(
 
     The same command again resumes an unfinished run, and reports a finished one.
     """
-    from dgcli.runs.request import Request
+    from dgcli.config.request import Request
     from dgcli.training.train import train
 
     request = Request(
@@ -70,7 +73,7 @@ def command(
     print_result(train(request, out=out, device=device, workers=workers), as_json)
 
 
-def print_result(result: dict[str, Any], as_json: bool) -> None:
+def print_result(result: "TrainResult", as_json: bool) -> None:
     if as_json:
         print_json(result)
     else:

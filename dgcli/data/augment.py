@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from dgcli.data.views import Colours, Preprocessing, Views
+from dgcli.data.transforms import Colours, Preprocessing, TransformDraws
 
 _LUMA = (0.299, 0.587, 0.114)
 _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)
@@ -17,41 +17,41 @@ def upload(values: np.ndarray, device: torch.device, dtype: torch.dtype | None =
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def frame_one(image: Image.Image, views: Views, row: int) -> np.ndarray:
+def crop_and_resize_one(image: Image.Image, draws: TransformDraws, row: int) -> np.ndarray:
     """Crop, resize, flip and turn one image with Pillow. The result is H x W x 3 bytes."""
-    box, size = views.box(row, *image.size), (views.size, views.size)
-    if views.cuts_first:
+    box, size = draws.box(row, *image.size), (draws.size, draws.size)
+    if draws.cuts_first:
         image = image.crop(box).resize(size, Image.Resampling.BILINEAR)
     else:
         image = image.resize(size, Image.Resampling.BILINEAR, box=box)
-    if views.flip[row]:
+    if draws.flip[row]:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    return np.rot90(np.asarray(image), views.turns[row])
+    return np.rot90(np.asarray(image), draws.turns[row])
 
 
-def frame_batch(images: Tensor, views: Views) -> Tensor:
+def crop_and_resize_batch(images: Tensor, draws: TransformDraws) -> Tensor:
     """`frame_one` for N x H x W x 3 bytes at once, as two matrix products. The result is N x 3 x S x S, 0 to 255."""
     count, height, width, _ = images.shape
-    boxes = upload(np.array([views.box(row, width, height) for row in range(count)]), images.device, torch.float32)
-    across = _bilinear_weights(boxes[:, 0], boxes[:, 2], width, views)
-    down = _bilinear_weights(boxes[:, 1], boxes[:, 3], height, views)
-    across = torch.where(upload(views.flip, images.device)[:, None, None], across.flip(1), across)
+    boxes = upload(np.array([draws.box(row, width, height) for row in range(count)]), images.device, torch.float32)
+    across = _bilinear_weights(boxes[:, 0], boxes[:, 2], width, draws)
+    down = _bilinear_weights(boxes[:, 1], boxes[:, 3], height, draws)
+    across = torch.where(upload(draws.flip, images.device)[:, None, None], across.flip(1), across)
     planes = images.permute(0, 3, 1, 2).float().reshape(count, 3 * height, width)
-    framed = down[:, None] @ (planes @ across.mT).view(count, 3, height, views.size)
-    for turns in np.unique(views.turns[views.turns > 0]):
-        rows = upload(np.flatnonzero(views.turns == turns), images.device)
-        framed[rows] = framed[rows].rot90(int(turns), (2, 3))
-    return framed.round_()
+    cropped = down[:, None] @ (planes @ across.mT).view(count, 3, height, draws.size)
+    for turns in np.unique(draws.turns[draws.turns > 0]):
+        rows = upload(np.flatnonzero(draws.turns == turns), images.device)
+        cropped[rows] = cropped[rows].rot90(int(turns), (2, 3))
+    return cropped.round_()
 
 
-def _bilinear_weights(start: Tensor, stop: Tensor, length: int, views: Views) -> Tensor:
+def _bilinear_weights(start: Tensor, stop: Tensor, length: int, draws: TransformDraws) -> Tensor:
     """N x S x length: Pillow's triangle filter, which widens when it shrinks an image."""
     start, stop = start[:, None, None], stop[:, None, None]
-    scale = (stop - start) / views.size
-    centres = start + (torch.arange(views.size, device=start.device)[:, None] + 0.5) * scale
+    scale = (stop - start) / draws.size
+    centres = start + (torch.arange(draws.size, device=start.device)[:, None] + 0.5) * scale
     pixels = torch.arange(length, device=start.device) + 0.5
     weights = (1 - (pixels - centres).abs() / scale.clamp(min=1)).clamp_(min=0)
-    if views.cuts_first:
+    if draws.cuts_first:
         weights *= (pixels > start) & (pixels < stop)
     return weights / weights.sum(2, keepdim=True)
 
@@ -111,11 +111,11 @@ def _shift_hue(images: Tensor, shift: Tensor | float) -> Tensor:
     return images
 
 
-def finish(framed: Tensor, views: Views, preprocessing: Preprocessing) -> Tensor:
+def finish(cropped: Tensor, draws: TransformDraws, preprocessing: Preprocessing) -> Tensor:
     """From framed N x 3 x S x S values of 0 to 255 to the network's input."""
-    images = framed.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
-    if views.colours is not None:
-        (recolour_each if images.device.type == "cpu" else recolour)(images, views.colours)
+    images = cropped.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+    if draws.colours is not None:
+        (recolour_each if images.device.type == "cpu" else recolour)(images, draws.colours)
     if preprocessing.transform == "rxrx1":
         std, mean = torch.std_mean(images, (2, 3), keepdim=True)
         std = std.masked_fill(std < 1e-7, 1)

@@ -12,12 +12,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from builders.base.files import digest_of, locked, remove_partials, replacing
-from builders.base.places import cache_dir
-from builders.base.progress import progress, warn
-from builders.base.threads import in_threads
-from builders.manifest import Dataset
-from builders.space import require_space
+from dgcli.core.files import digest_of, locked, remove_partials, replacing
+from dgcli.core.log import warn
+from dgcli.core.paths import cache_dir
+from dgcli.core.progress import progress
+from dgcli.core.space import require_space
+from dgcli.core.threads import in_threads
+from dgcli.dataset.manifest import Dataset
 
 Compute = Callable[[np.ndarray], np.ndarray]
 

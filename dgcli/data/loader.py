@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from builders.base.places import usable_cores
-from builders.images import open_rgb
-from builders.manifest import Dataset, Decoding
-from dgcli.data.augment import finish, frame_batch, frame_one, upload
+from dgcli.core.process import usable_cores
+from dgcli.data.augment import crop_and_resize_batch, crop_and_resize_one, finish, upload
 from dgcli.data.cache import in_batches
-from dgcli.data.pack import PackKind, open_pack, packed_size
-from dgcli.data.views import Preprocessing, Views
+from dgcli.data.image_cache import ImageCacheKind, cached_image_size, open_image_cache
+from dgcli.data.transforms import Preprocessing, TransformDraws
+from dgcli.dataset.images import open_rgb
+from dgcli.dataset.manifest import Dataset, Decoding
 
 T = TypeVar("T")
 
@@ -63,34 +63,34 @@ class ImageInputs:
         self._pool = ThreadPoolExecutor(workers) if workers > 1 else None
 
     def load(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> Tensor:
-        views = Views(self.preprocessing, len(indices), rng)
-        return finish(self.framed(indices, views), views, self.preprocessing)
+        draws = TransformDraws(self.preprocessing, len(indices), rng)
+        return finish(self.cropped(indices, draws), draws, self.preprocessing)
 
-    def framed(self, indices: np.ndarray, views: Views) -> Tensor:
-        return self._frame_each(lambda index: open_rgb(self.path_of(index), self.decoding), indices, views)
+    def cropped(self, indices: np.ndarray, draws: TransformDraws) -> Tensor:
+        return self._crop_each(lambda index: open_rgb(self.path_of(index), self.decoding), indices, draws)
 
-    def _frame_each(self, image_at: Callable[[int], Image.Image], indices: np.ndarray, views: Views) -> Tensor:
-        frames = self._map(lambda row: frame_one(image_at(indices[row]), views, row), range(len(indices)))
-        return upload(np.stack(list(frames)), self.device).permute(0, 3, 1, 2)
+    def _crop_each(self, image_at: Callable[[int], Image.Image], indices: np.ndarray, draws: TransformDraws) -> Tensor:
+        crops = self._map(lambda row: crop_and_resize_one(image_at(indices[row]), draws, row), range(len(indices)))
+        return upload(np.stack(list(crops)), self.device).permute(0, 3, 1, 2)
 
     def _map(self, function: Callable[[Any], T], items: Sequence[Any]) -> Iterable[T]:
         return self._pool.map(function, items) if self._pool else map(function, items)
 
 
-class PackedInputs(ImageInputs):
+class CachedImageInputs(ImageInputs):
     """Images from the pack, framed in batches on an accelerator. Those outside `needed` come from their files."""
 
     def __init__(
         self,
         dataset: Dataset,
-        kind: PackKind,
+        kind: ImageCacheKind,
         needed: np.ndarray,
         preprocessing: Preprocessing,
         device: torch.device,
         workers: int | None = None,
     ) -> None:
         super().__init__(dataset.image_path, dataset.decoding, preprocessing, device, workers)
-        self.pack = open_pack(dataset, packed_size(dataset, kind, preprocessing.size), needed, self._map)
+        self.pack = open_image_cache(dataset, cached_image_size(dataset, kind, preprocessing.size), needed, self._map)
         self.needed = needed
         self.position = np.full(len(self.pack), -1)
         self.position[needed] = np.arange(len(needed))
@@ -104,12 +104,12 @@ class PackedInputs(ImageInputs):
         for rows, indices in zip(self.on_device.split(256), in_batches(self.needed, 256), strict=True):
             rows.copy_(torch.from_numpy(self.pack[indices]))
 
-    def framed(self, indices: np.ndarray, views: Views) -> Tensor:
+    def cropped(self, indices: np.ndarray, draws: TransformDraws) -> Tensor:
         positions = self.position[indices]
         if (positions < 0).any():
-            return super().framed(indices, views)
+            return super().cropped(indices, draws)
         if self.on_device is not None:
-            return frame_batch(self.on_device[upload(positions, self.device)], views)
+            return crop_and_resize_batch(self.on_device[upload(positions, self.device)], draws)
         if self.device.type == "cpu":
-            return self._frame_each(lambda index: Image.fromarray(self.pack[index]), indices, views)
-        return frame_batch(upload(self.pack[indices], self.device), views)
+            return self._crop_each(lambda index: Image.fromarray(self.pack[index]), indices, draws)
+        return crop_and_resize_batch(upload(self.pack[indices], self.device), draws)

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from dgcli.data.seeds import generator
+from dgcli.core.seeds import seeded_rng
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class DomainSampler:
         self.cumulative = None if balance_labels is None else [_balanced(balance_labels[pool]) for pool in pools]
 
     def __call__(self, step: int) -> Choice:
-        rng = generator(self.seed, "sample", step)
+        rng = seeded_rng(self.seed, "sample", step)
         domains = list(range(len(self.pools)))
         if self.domains_per_step is not None:
             domains = sorted(rng.choice(domains, self.domains_per_step, replace=False).tolist())
@@ -66,7 +66,7 @@ class EpochSampler:
         epoch, position = divmod(step, steps_per_epoch(len(self.pool), self.size))
         shuffled_for, order = self._shuffled
         if shuffled_for != epoch:
-            order = generator(self.seed, "epoch", epoch).permutation(self.pool)
+            order = seeded_rng(self.seed, "epoch", epoch).permutation(self.pool)
             self._shuffled = (epoch, order)
         return Choice([0], order.take(np.arange(self.size) + position * self.size, mode="wrap")[None])
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from builders.manifest import Dataset
+from dgcli.dataset.manifest import Dataset
 
 END = 0
 """Ends a sentence, starts one, and pads it."""
@@ -59,9 +59,9 @@ class Corpus:
         return cls({index: dataset.captions_of(index) for index in train.tolist()})
 
     @classmethod
-    def per_class(cls, dataset: Dataset, train: np.ndarray, texts: Sequence[str]) -> "Corpus":
+    def per_class(cls, labels: np.ndarray | Sequence[int], train: Iterable[int], texts: Sequence[str]) -> "Corpus":
         by_class = [[text] if text else [] for text in texts]
-        return cls({index: by_class[dataset.samples.label[index]] for index in train.tolist()})
+        return cls({index: by_class[labels[index]] for index in train})
 
     @cached_property
     def words(self) -> list[list[str]]:

@@ -1,29 +1,30 @@
 """`dgcli explain`: sentences, scores, a gallery and the papers' figures, for a run's test split or for any images."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from builders.base.errors import UserError
-from builders.base.files import digest_of, remove_partials, write_text
-from builders.base.hardware import one_core_per_call
-from builders.base.progress import say, warn
-from builders.manifest import Dataset
-from dgcli.data.splits import Splits, joined
+from dgcli.core.devices import explaining_memory_errors, one_core_per_call, restoring_torch_state
+from dgcli.core.errors import UserError
+from dgcli.core.files import digest_of, remove_partials, write_text
+from dgcli.core.log import say, warn
+from dgcli.core.paths import StrPath, as_paths
 from dgcli.data.texts import Corpus
+from dgcli.dataset.manifest import Dataset
+from dgcli.dataset.splits import Splits, joined
 from dgcli.explain import figures, gallery, generator, quality
 from dgcli.explain.subjects import Subjects, evenly, from_dataset, from_files
 from dgcli.inference.model import TrainedModel
 from dgcli.inference.predict import image_files
-from dgcli.models.decoding import Decoding, decode
-from dgcli.models.devices import explaining_memory_errors
-from dgcli.runs.folder import EXPLANATION_FORMAT, Run
+from dgcli.models.captioning.beam_search import BeamOptions, decode
+from dgcli.runs.folder import find_run
+from dgcli.runs.records import EXPLANATION_FORMAT
 
-DEFAULT_DECODING = Decoding(beam=5, block_repeats=True, rerank=0.1, guidance=2.0)
+DEFAULT_DECODING = BeamOptions(beam=5, block_repeats=True, rerank=0.1, guidance=2.0)
 """Chosen on source validation images; see docs/explanations.md."""
 
 _MOST_TRAINING_IMAGES = 8000
@@ -31,9 +32,10 @@ _TSNE_POINTS = 600
 _SAMPLES = 6
 
 
-def explain(
-    run: Run,
-    paths: Sequence[Path] = (),
+@restoring_torch_state()
+def explain_run(
+    run: StrPath | None = None,
+    paths: StrPath | Iterable[StrPath] = (),
     *,
     limit: int | None = None,
     cards: int = 60,
@@ -41,22 +43,24 @@ def explain(
     block_repeats: bool | None = None,
     rerank: float | None = None,
     guidance: float | None = None,
-    out: Path | None = None,
+    out: StrPath | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
+    """Explain a run's test split, or the given images, and write a gallery. Returns what `--json` prints."""
+    run, out = find_run(run), Path(out) if out else None
     for flag, value in (("--limit", limit), ("--cards", cards), ("--beam", beam)):
         if value is not None and value < 1:
             raise UserError(f"{flag} must be at least 1, not {value}.")
     for flag, weight in (("--rerank", rerank), ("--guidance", guidance)):
         if weight is not None and not 0 <= weight < np.inf:
             raise UserError(f"{flag} must be 0 or more, not {weight}.")
-    files = image_files(paths)
+    files = image_files(as_paths(paths))
     model = TrainedModel(run, device)
     asked: dict[str, Any] = {"beam": beam, "block_repeats": block_repeats, "rerank": rerank, "guidance": guidance}
     # The paper's own generator is decoded as the paper does it.
-    as_in_paper = model.network.explainer and not run.record["settings"]["refit_generator"]
+    as_in_paper = model.network.explainer and not run.record.typed_settings().refit_generator
     decoding = replace(
-        Decoding() if as_in_paper else DEFAULT_DECODING, **{k: v for k, v in asked.items() if v is not None}
+        BeamOptions() if as_in_paper else DEFAULT_DECODING, **{k: v for k, v in asked.items() if v is not None}
     )
     with run.claimed(), explaining_memory_errors():
         remove_partials(run.path)
@@ -69,7 +73,7 @@ def explain(
 
 
 class _Explanation:
-    def __init__(self, model: TrainedModel, decoding: Decoding, *, needs_dataset: bool) -> None:
+    def __init__(self, model: TrainedModel, decoding: BeamOptions, *, needs_dataset: bool) -> None:
         self.model, self.decoding = model, decoding
         self.data: tuple[Dataset, Splits] | None = None
         try:

@@ -10,8 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 
-from builders.base.files import replacing
-from builders.base.names import spoken
+from dgcli.core.files import replacing
+from dgcli.core.names import readable
+from dgcli.runs.records import LogLine
 
 _LEGEND_ENTRIES = 12
 _PLAIN_TEXT: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
@@ -32,7 +33,7 @@ def draw_tsne(
         for column, (name, points) in zip(figure.subplots(2, 2).T, spaces.items(), strict=True):
             tsne = TSNE(perplexity=min(30, (len(points) - 1) / 3), max_iter=500, init="random", random_state=0)
             placed = tsne.fit_transform(points)
-            _scatter(column[0], placed, [spoken(c) for c in classes], f"{name} by class", legend=name == "Rationales")
+            _scatter(column[0], placed, [readable(c) for c in classes], f"{name} by class", legend=name == "Rationales")
             _scatter(column[1], placed, domains, f"{name} by domain", legend=name == "Rationales")
         _save(figure, path)
 
@@ -53,11 +54,11 @@ def _scatter(axes: Axes, points: np.ndarray, names: Sequence[str], title: str, *
         axes.legend(marks, [kind[:30] for kind in kinds], loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
 
 
-def draw_centres(path: Path, log: Sequence[dict[str, Any]]) -> None:
+def draw_centres(path: Path, log: Sequence[LogLine]) -> None:
     with matplotlib.rc_context(_PLAIN_TEXT):
         figure = Figure(figsize=(10, 2.8), layout="constrained")
         for axes, kind in zip(figure.subplots(1, 3), ("rationale", "feature", "logit"), strict=True):
-            axes.plot([entry["step"] for entry in log], [entry["centres"][kind] for entry in log], marker=".")
+            axes.plot([entry.step for entry in log], [entry.centres[kind] for entry in log], marker=".")
             axes.set(title=f"{kind.capitalize()} to its class's centre", xlabel="step", ylim=(0, None))
         _save(figure, path)
 

@@ -8,9 +8,10 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from builders.base.files import write_text
-from builders.base.names import spoken
-from builders.base.progress import progress, warn
+from dgcli.core.files import write_text
+from dgcli.core.log import warn
+from dgcli.core.names import readable
+from dgcli.core.progress import progress
 from dgcli.data.cache import in_batches
 from dgcli.explain import pictures
 from dgcli.explain.evidence import nearest, rationale
@@ -23,7 +24,7 @@ _LARGE, _SMALL = 224, 96
 
 
 def justification(class_name: str, sentence: str | None) -> str:
-    name = spoken(class_name)
+    name = readable(class_name)
     claim = f"This is {'an' if name[:1].lower() in 'aeiou' else 'a'} {name}"
     if not sentence:
         return f"{claim}."
@@ -107,7 +108,7 @@ def write_gallery(
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    environment.filters["spoken"] = spoken
+    environment.filters["readable"] = readable
     page = environment.get_template("gallery.html").render(
         record=model.run.record,
         run=model.run.path.absolute().name,

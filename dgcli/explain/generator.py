@@ -6,17 +6,18 @@ from dataclasses import asdict, dataclass
 import numpy as np
 import torch
 
-from builders.base.files import Format
-from builders.base.progress import progress, say
-from builders.manifest import Dataset
+from dgcli.core.devices import seed_torch
+from dgcli.core.documents import Format
+from dgcli.core.log import say
+from dgcli.core.progress import progress
+from dgcli.core.seeds import seed_hash, seeded_rng
 from dgcli.data.augment import upload
-from dgcli.data.seeds import generator, seed_hash
 from dgcli.data.texts import Corpus, Vocabulary
+from dgcli.dataset.manifest import Dataset
 from dgcli.explain.subjects import Subjects
 from dgcli.inference.model import TrainedModel
-from dgcli.models.devices import seed_torch
-from dgcli.models.explainer import Explainer
-from dgcli.models.explainer_losses import TokenTable, sentence_class_loss, word_loss
+from dgcli.models.captioning.explainer import Explainer
+from dgcli.models.captioning.losses import TokenTable, sentence_class_loss, word_loss
 from dgcli.models.tensors import read_weights, write_weights
 
 GENERATOR_FORMAT = Format("dgcli-generator", 1, "Delete that file, and `dgcli explain` fits the generator again.")
@@ -42,7 +43,7 @@ def training_corpus(dataset: Dataset, train: np.ndarray) -> Corpus:
     return (
         corpus
         if corpus.sentences
-        else Corpus.per_class(dataset, train, dataset.class_texts or [""] * len(dataset.classes))
+        else Corpus.per_class(dataset.samples.label, train.tolist(), dataset.class_texts or [""] * len(dataset.classes))
     )
 
 
@@ -50,7 +51,7 @@ def stored_generator(model: TrainedModel) -> Explainer | None:
     """The generator that the run already has, if it needs no fitting."""
     file, shape = model.run.generator_file, model.card.architecture
     if not file.exists():
-        return None if model.run.record["settings"]["refit_generator"] else model.network.explainer
+        return None if model.run.record.typed_settings().refit_generator else model.network.explainer
     weights, description = read_weights(file, GENERATOR_FORMAT)
     try:
         explainer = Explainer(Vocabulary(tuple(description["words"])), shape.features, shape.classes)
@@ -63,7 +64,7 @@ def stored_generator(model: TrainedModel) -> Explainer | None:
 def fit_and_store(model: TrainedModel, corpus: Corpus, training: Subjects) -> Explainer:
     say(f"Fitting a sentence generator on {len(corpus.sentences):,} training sentences; it is kept with the run")
     fitting = Fitting()
-    explainer = fit(corpus, training, model.run.record["seed"], fitting, model.device)
+    explainer = fit(corpus, training, model.run.record.seed, fitting, model.device)
     description = {"words": explainer.vocabulary.words, "fitting": asdict(fitting)}
     write_weights(model.run.generator_file, GENERATOR_FORMAT, explainer.state_dict(), description)
     return explainer
@@ -85,7 +86,7 @@ def fit(corpus: Corpus, training: Subjects, seed: int, fitting: Fitting, device:
     steps = int(
         np.clip(fitting.passes * len(corpus.sentences) / fitting.batch, fitting.fewest_steps, fitting.most_steps)
     )
-    batches = _batches_of_like_length(table.lengths[pairs[:, 1]], fitting.batch, steps, generator(seed, "generator"))
+    batches = _batches_of_like_length(table.lengths[pairs[:, 1]], fitting.batch, steps, seeded_rng(seed, "generator"))
 
     optimizer = torch.optim.Adam(explainer.parameters(), fitting.lr, (0.9, 0.98), fused=device.type != "mps" or None)
     with progress("Fitting the generator", steps) as meter:

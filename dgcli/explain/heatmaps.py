@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dgcli.algorithms.taps import tapping
+from dgcli.algorithms.hooks import hooked
 from dgcli.inference.model import TrainedModel
 from dgcli.models.backbones.base import Backbone
 
@@ -26,7 +26,7 @@ def heat_maps(model: TrainedModel, images: Tensor, classes: Tensor) -> Tensor | 
         return activations[-1].clone()  # a later in-place step must not touch the leaf
 
     model.network.eval().requires_grad_(False)
-    with torch.enable_grad(), tapping(filter(None, layers), start_graph):
+    with torch.enable_grad(), hooked(filter(None, layers), start_graph):
         logits = model.logits_from_pixels(images)
         # Against the mean logit: adding one vector to every class's weights changes no decision, so it must not show.
         evidence = logits.gather(1, classes[:, None]).sum() - logits.mean(1).sum()

@@ -7,9 +7,9 @@ import matplotlib
 import numpy as np
 from PIL import Image
 
-from builders.base.files import data_uri
-from builders.images import open_rgb
-from dgcli.data.views import Preprocessing, Views
+from dgcli.core.files import data_uri
+from dgcli.data.transforms import Preprocessing, TransformDraws
+from dgcli.dataset.images import open_rgb
 
 
 def jpeg_uri(image: Image.Image) -> str:
@@ -25,7 +25,7 @@ def png_uri(path: Path) -> str:
 def as_seen(path: Path, preprocessing: Preprocessing, longest: int) -> Image.Image:
     """The part of the image that the network is given, in its own proportions."""
     image = open_rgb(path)
-    left, top, right, bottom = box = Views(preprocessing, 1, None).box(0, *image.size)
+    left, top, right, bottom = box = TransformDraws(preprocessing, 1, None).box(0, *image.size)
     scale = longest / max(right - left, bottom - top)
     size = (max(1, round((right - left) * scale)), max(1, round((bottom - top) * scale)))
     return image.resize(size, Image.Resampling.BICUBIC, box=box)

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from builders.base.progress import progress
-from builders.manifest import Dataset
+from dgcli.core.progress import progress
+from dgcli.dataset.manifest import Dataset
 from dgcli.inference.model import TrainedModel
 from dgcli.inference.outputs import all_outputs
 

@@ -1,16 +1,14 @@
 """Scores of a classifier's predictions, WILDS's among them."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from builders.manifest import Dataset
-
-OFFICIAL_METRIC = {"iwildcam": "macro_f1", "fmow": "worst_region_accuracy"}
-"""What selects a model on these datasets; on all others it is accuracy."""
+from dgcli.dataset.manifest import Dataset
+from dgcli.runs.records import Scores
 
 
-def class_scores(labels: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
+def class_scores(labels: np.ndarray, predicted: np.ndarray) -> Scores:
     """Balanced accuracy and macro F1 average over the classes present in `labels`, as WILDS does."""
     size = int(max(labels.max(), predicted.max())) + 1
     true, chosen = np.bincount(labels, minlength=size), np.bincount(predicted, minlength=size)
@@ -30,16 +28,12 @@ def accuracy_by(keys: np.ndarray, correct: np.ndarray) -> dict[str, float]:
     return {str(key): float(correct[keys == key].mean()) for key in np.unique(keys)}
 
 
-def split_scores(dataset: Dataset, indices: np.ndarray, labels: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
+def split_scores(dataset: Dataset, indices: np.ndarray, labels: np.ndarray, predicted: np.ndarray) -> Scores:
     """`class_scores` of some samples, and the breakdowns that their dataset defines."""
-    scores = class_scores(labels, predicted)
+    scores: dict[str, Any] = {**class_scores(labels, predicted)}
     for name, column in dataset.samples.extra.items():
         scores[f"accuracy_by_{name}"] = accuracy_by(np.array([column[i] for i in indices]), labels == predicted)
     if regions := scores.get("accuracy_by_region"):
         named = [accuracy for region, accuracy in regions.items() if region != "Other"]
         scores["worst_region_accuracy"] = min(named or regions.values())
-    return scores
-
-
-def official_score(dataset: Dataset, scores: dict[str, Any]) -> float:
-    return scores[OFFICIAL_METRIC.get(dataset.kind, "accuracy")]
+    return cast(Scores, scores)

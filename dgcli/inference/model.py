@@ -6,20 +6,21 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from builders.base.errors import UserError
-from builders.base.progress import say
-from builders.manifest import Dataset
+from dgcli.core.devices import choose_device, fastest_precision
+from dgcli.core.errors import UserError
+from dgcli.core.log import say
 from dgcli.data.loader import ImageInputs, Inputs
-from dgcli.data.splits import Splits, make_splits
-from dgcli.inference.frozen import BACKBONE_FORMAT, FrozenBackbone
-from dgcli.models.devices import choose_device, fastest_precision
+from dgcli.dataset.manifest import Dataset
+from dgcli.dataset.protocols import make_splits
+from dgcli.dataset.splits import Splits
+from dgcli.models.frozen import BACKBONE_FORMAT, FrozenBackbone
 from dgcli.models.saved import load_model
 from dgcli.runs.datasets import dataset_of
-from dgcli.runs.folder import Run
+from dgcli.runs.folder import RunFolder
 
 
 class TrainedModel:
-    def __init__(self, run: Run, device: str = "auto") -> None:
+    def __init__(self, run: RunFolder, device: str = "auto") -> None:
         _check_has_model(run)
         self.run, self.device = run, choose_device(device)
         self.network, self.card = load_model(run.model_file)
@@ -37,8 +38,8 @@ class TrainedModel:
     def own_data(self, dataset: Dataset | None = None) -> tuple[Dataset, Splits]:
         """The dataset that the run was trained on, divided as it was then."""
         record, dataset = self.run.record, dataset or dataset_of(self.run)
-        fraction = record["settings"]["holdout_fraction"]
-        return dataset, make_splits(dataset, record["sources"], record["targets"], record["trial"], fraction)
+        fraction = record.typed_settings().holdout_fraction
+        return dataset, make_splits(dataset, record.sources, record.targets, record.trial, fraction)
 
     def dataset_inputs(self, dataset: Dataset, needed: np.ndarray) -> Inputs:
         if self.backbone:
@@ -65,12 +66,12 @@ class _ThroughBackbone:
         return self.backbone(self.images.load(indices, rng))
 
 
-def _check_has_model(run: Run) -> None:
-    result, again = run.result(), run.record["command"]
+def _check_has_model(run: RunFolder) -> None:
+    result, again = run.result(), run.record.command
     if result is None:
         raise UserError(f"{run.path} is unfinished. Finish it with: {again} --out {run.path}")
-    if result["status"] != "done":
-        raise UserError(f"{run.path} failed, and has no model: {result['error']}")
+    if result.status != "done":
+        raise UserError(f"{run.path} failed, and has no model: {result.error}")
     if not run.model_file.exists():
         raise UserError(
             f"{run.model_file} is missing; a sweep keeps only the winning models unless given --keep all. "

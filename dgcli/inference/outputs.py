@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from builders.base.progress import Meter
+from dgcli.core.devices import seed_torch
+from dgcli.core.progress import Meter
+from dgcli.core.seeds import seeded_rng
 from dgcli.data.augment import upload
 from dgcli.data.cache import in_batches
 from dgcli.data.loader import Inputs
-from dgcli.data.seeds import generator
-from dgcli.models.devices import seed_torch
 from dgcli.models.network import Network
 
 
@@ -40,7 +40,7 @@ def _batches(network: Network, inputs: Inputs, count: int, domains: np.ndarray |
         return in_batches(np.arange(count), inputs.batch_size)
     # A prediction that looks at its batch must get one domain, and shuffled: sorted by class, a batch tells the label.
     domains = np.zeros(count) if domains is None else domains
-    groups = (generator(0, "support").permutation(np.flatnonzero(domains == domain)) for domain in np.unique(domains))
+    groups = (seeded_rng(0, "support").permutation(np.flatnonzero(domains == domain)) for domain in np.unique(domains))
     return [rows for group in groups for rows in in_batches(group, support)]
 
 

@@ -1,17 +1,20 @@
 """Classifying image files."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from builders.base.errors import UserError
-from builders.base.progress import progress, say
-from builders.walk import EXTENSIONS, is_image, walk
+from dgcli.core.devices import restoring_torch_state
+from dgcli.core.errors import UserError
+from dgcli.core.log import say
+from dgcli.core.paths import StrPath, as_paths
+from dgcli.core.progress import progress
+from dgcli.dataset.walk import EXTENSIONS, is_image, walk
 from dgcli.inference.model import TrainedModel
 from dgcli.inference.outputs import forward_batches
-from dgcli.runs.folder import Run
+from dgcli.runs.folder import find_run
 
 
 def image_files(paths: Sequence[Path]) -> list[Path]:
@@ -31,11 +34,15 @@ def _images_in(folder: Path) -> list[Path]:
     return [folder.joinpath(*parts, name) for parts, names in walk(folder) for name in names if is_image(name)]
 
 
-def predict(run: Run, paths: Sequence[Path], *, top: int = 1, device: str = "auto") -> list[dict[str, Any]]:
+@restoring_torch_state()
+def predict(
+    run: StrPath | None, paths: StrPath | Iterable[StrPath], *, top: int = 1, device: str = "auto"
+) -> list[dict[str, Any]]:
+    """Classify image files, or folders of them. Returns what `--json` prints."""
     if top < 1:
         raise UserError(f"--top must be at least 1, not {top}.")
-    files = image_files(paths)
-    model = TrainedModel(run, device)
+    files = image_files(as_paths(paths))
+    model = TrainedModel(find_run(run), device)
     if model.card.architecture.support:
         say("This model is transductive: each prediction depends on the other images given with it.")
     classes = model.card.classes

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from builders.base.errors import DgcliError, UserError
+from dgcli.core.errors import DgcliError, UserError
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from builders.base.errors import UserError
+from dgcli.core.errors import UserError
 
 
 class LowRankUpdate(nn.Module):

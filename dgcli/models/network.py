@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dgcli.models.devices import autocast
-from dgcli.models.explainer import Explainer
+from dgcli.core.devices import autocast
+from dgcli.models.captioning.explainer import Explainer
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Adapter(nn.Module):
         nn.init.zeros_(self.project.weight)
         nn.init.zeros_(self.project.bias)
 
-    def standardise(self, features: Tensor) -> None:
+    def standardize(self, features: Tensor) -> None:
         """Fix the input's centre and scale, so that one learning rate suits every backbone."""
         self.centre.copy_(features.mean(0))
         self.scale.copy_((features - features.mean(0)).std().clamp(min=1e-8))

@@ -7,14 +7,14 @@ from typing import Any
 from pydantic import TypeAdapter
 from torch import nn
 
-from builders.base.errors import DgcliError
-from builders.base.files import Format
-from builders.manifest import Decoding
+from dgcli.core.documents import Format
+from dgcli.core.errors import DgcliError
 from dgcli.data.texts import Vocabulary
-from dgcli.data.views import Preprocessing
+from dgcli.data.transforms import Preprocessing
+from dgcli.dataset.manifest import Decoding
 from dgcli.models.backbones import rebuild_backbone
 from dgcli.models.backbones.base import Backbone, BackboneSpec
-from dgcli.models.explainer import Explainer
+from dgcli.models.captioning.explainer import Explainer
 from dgcli.models.lora import add_lora
 from dgcli.models.network import Adapter, Architecture, Network, SideBySide
 from dgcli.models.tensors import read_weights, write_weights

@@ -10,8 +10,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from builders.base.errors import UserError
-from builders.base.files import Format, replacing
+from dgcli.core.documents import Format
+from dgcli.core.errors import UserError
+from dgcli.core.files import replacing
 
 Weights = dict[str, Tensor]
 

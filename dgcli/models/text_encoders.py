@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from builders.base.errors import UserError
-from builders.base.files import digest_of, write_text
-from builders.base.names import spoken
-from builders.base.places import cache_dir
+from dgcli.core.errors import UserError
+from dgcli.core.files import digest_of, write_text
+from dgcli.core.names import readable
+from dgcli.core.paths import cache_dir
 from dgcli.data.cache import RowCache, in_batches
 from dgcli.models.backbones import identity_of, library_of
 from dgcli.models.hub import loading, quiet_transformers
@@ -52,7 +52,7 @@ def class_name_weights(backbone: str, classes: Sequence[str], device: torch.devi
             f"A head made from class names needs an image-text model, which {backbone} is not. "
             "Use --backbone open_clip:ViT-B-32-quickgelu/openai, or another open_clip model."
         )
-    prompts = [prompt.format(spoken(name)) for name in classes for prompt in _PROMPTS]
+    prompts = [prompt.format(readable(name)) for name in classes for prompt in _PROMPTS]
     embeddings = F.normalize(torch.from_numpy(embed_sentences(backbone, prompts, device)))
     return 100 * F.normalize(embeddings.view(len(classes), len(_PROMPTS), -1).mean(1))
 

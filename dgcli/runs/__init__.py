@@ -1,1 +1,1 @@
-"""What a run is: its request, settings, presets and folder. No torch here."""
+"""The run folder and its typed records. No torch here."""

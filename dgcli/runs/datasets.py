@@ -3,11 +3,11 @@
 from functools import lru_cache
 from pathlib import Path
 
-from builders import manifest
-from builders.base.errors import UserError
-from builders.fingerprint import check_unchanged
-from builders.manifest import Dataset
-from dgcli.runs.folder import Run
+from dgcli.core.errors import UserError
+from dgcli.dataset import manifest
+from dgcli.dataset.fingerprint import check_unchanged
+from dgcli.dataset.manifest import Dataset
+from dgcli.runs.folder import RunFolder
 
 
 @lru_cache(maxsize=2)
@@ -24,9 +24,9 @@ def open_dataset(name: str | None) -> Dataset:
     return dataset
 
 
-def dataset_of(run: Run) -> Dataset:
+def dataset_of(run: RunFolder) -> Dataset:
     """The run's dataset, which must be the very one that it was trained on."""
-    stored, asked = run.record["dataset"], run.record["request"]["dataset"]
+    stored, asked = run.record.dataset, run.record.request.dataset
     dataset = open_dataset(asked if asked and (Path(asked) / manifest.MANIFEST).is_file() else stored["name"])
     if dataset.fingerprint != stored["fingerprint"]:
         raise UserError(

@@ -8,25 +8,32 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from builders.base.errors import UserError
-from builders.base.files import Format, locked, write_text
-from builders.base.places import runs_dir
-from builders.base.progress import warn
-
-_REMEDY = "Restore it from a copy, or delete the run's folder and train again."
-RUN_FORMAT = Format("dgcli-run", 1, _REMEDY)
-RESULT_FORMAT = Format("dgcli-result", 1, _REMEDY)
-LOG_FORMAT = Format("dgcli-log", 1, _REMEDY)
-EXPLANATION_FORMAT = Format("dgcli-explanation", 1, "Run `dgcli explain` again.")
+from dgcli.core.errors import UserError
+from dgcli.core.files import locked
+from dgcli.core.log import warn
+from dgcli.core.paths import StrPath, runs_dir
+from dgcli.runs.records import (
+    EXPLANATION_FORMAT,
+    LOG_FORMAT,
+    RESULT_FORMAT,
+    RUN_FORMAT,
+    Failure,
+    LogLine,
+    Result,
+    RunRecord,
+)
 
 RECORD = "run.json"
 
 
 @dataclass(frozen=True)
-class Run:
+class RunFolder:
     """The files of one run; docs/formats.md describes their contents."""
 
     path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     @property
     def record_file(self) -> Path:
@@ -79,39 +86,32 @@ class Run:
                         self.path.rmdir()
 
     @cached_property
-    def record(self) -> dict[str, Any]:
+    def record(self) -> RunRecord:
         """Settings, dataset and environment, written once when the run starts."""
         return RUN_FORMAT.read(self.record_file)
 
-    def result(self) -> dict[str, Any] | None:
+    def result(self) -> Result | Failure | None:
         """How the run ended, or None while it is unfinished."""
         return RESULT_FORMAT.read(self.result_file) if self.result_file.exists() else None
 
     def explanation(self) -> dict[str, Any] | None:
         return EXPLANATION_FORMAT.read(self.explanation_file) if self.explanation_file.exists() else None
 
-    def log(self) -> list[dict[str, Any]]:
+    def log(self) -> list[LogLine]:
         """One entry per evaluation. A half-written last line is skipped with a warning."""
         file = self.log_file
         if not file.exists():
             return []
         *lines, tail = file.read_bytes().split(b"\n")
-        entries = [LOG_FORMAT.loads(line, file) for line in lines if line.strip()]
+        entries = [line for line in lines if line.strip()]
         if tail.strip():
             try:
                 json.loads(tail)
             except (ValueError, RecursionError):
                 warn(f"{file} ends in a half-written line, which was skipped.")
             else:
-                entries.append(LOG_FORMAT.loads(tail, file))
-        return entries
-
-    def write_log(self, entries: list[dict[str, Any]]) -> None:
-        write_text(self.log_file, "".join(LOG_FORMAT.dumps(entry, indent=None) + "\n" for entry in entries))
-
-    def append_log(self, entry: dict[str, Any]) -> None:
-        with self.log_file.open("a", encoding="utf-8", newline="\n") as file:
-            file.write(LOG_FORMAT.dumps(entry, indent=None) + "\n")
+                entries.append(tail)
+        return [LOG_FORMAT.parse(LOG_FORMAT.format.loads(line, file), file) for line in entries]
 
     def drop_weights(self) -> None:
         """Free the disk of a finished run; its results stay."""
@@ -119,11 +119,11 @@ class Run:
             file.unlink(missing_ok=True)
 
 
-def runs_under(folder: Path) -> Iterator[Run]:
-    return (Run(record.parent) for record in sorted(folder.rglob(RECORD)))
+def runs_under(folder: Path) -> Iterator[RunFolder]:
+    return (RunFolder(record.parent) for record in sorted(folder.rglob(RECORD)))
 
 
-def open_run(path: Path | str | None) -> Run:
+def find_run(path: StrPath | None) -> RunFolder:
     """The run at `path`, or by default the newest one that holds a model."""
     if path is None:
         finished = [run for run in runs_under(runs_dir()) if run.result_file.exists() and run.model_file.exists()]
@@ -132,5 +132,5 @@ def open_run(path: Path | str | None) -> Run:
         return max(finished, key=lambda run: run.result_file.stat().st_mtime_ns)
     for folder in (Path(path), runs_dir() / path):
         if (folder / RECORD).is_file():
-            return Run(folder)
-    raise UserError(f"{path} is not a run: it has no {RECORD}. `dgcli list runs` shows the runs there are.")
+            return RunFolder(folder)
+    raise UserError(f"{Path(path)} is not a run: it has no {RECORD}. `dgcli list runs` shows the runs there are.")

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from builders.base.files import Format, locked, remove_partials
+from dgcli.core.documents import Format
+from dgcli.core.files import locked, remove_partials
 
 PLAN = "sweep.json"
 PLAN_FORMAT = Format("dgcli-sweep", 1, "Delete it and run the same `dgcli sweep` command, which keeps finished runs.")

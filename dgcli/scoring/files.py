@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from builders.base.errors import UserError
-from builders.base.names import fold
-from builders.base.progress import say, warn
-from builders.captions import clean_caption
-from builders.own.rows import is_json, json_values
-from builders.text import read_text
+from dgcli.core.errors import UserError
+from dgcli.core.log import say, warn
+from dgcli.core.names import fold
+from dgcli.core.text import read_text
+from dgcli.dataset.captions import clean_caption
+from dgcli.dataset.tables import is_json, json_values
 from dgcli.scoring.metrics import score_sentences
 
 _ID_KEYS = ("imageid", "id")

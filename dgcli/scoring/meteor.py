@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from builders.base.progress import progress
+from dgcli.core.progress import progress
 from dgcli.scoring.java import Java, JavaFailed, jar
 
 _LETTERS = re.compile(rb"[a-z]+")

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-from builders.base.errors import UserError
-from builders.base.progress import warn
+from dgcli.core.errors import UserError
+from dgcli.core.log import warn
 from dgcli.scoring.java import HOW_TO_GET_JAVA, JavaFailed
 from dgcli.scoring.meteor import meteor_running
 from dgcli.scoring.overlap import overlap_scores

@@ -3,9 +3,9 @@
 import tomllib
 from pathlib import Path
 
-from builders.base.errors import UserError
-from builders.base.names import choose
-from builders.text import read_text
+from dgcli.core.errors import UserError
+from dgcli.core.names import choose
+from dgcli.core.text import read_text
 from dgcli.sweep.spec import Spec, parse_spec
 
 _SHIPPED = Path(__file__).with_name("shipped")

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from builders import manifest
-from builders.base.errors import UserError
-from builders.base.files import digest_of
-from builders.base.names import find, slug
-from builders.base.places import data_dir
-from builders.manifest import Dataset
-from dgcli.runs.recipe import resolve, setting_names
-from dgcli.runs.request import Request
-from dgcli.runs.values import FLAGS
+from dgcli.config.recipe import Defaults, resolve, setting_names
+from dgcli.config.request import Request
+from dgcli.config.values import FLAGS
+from dgcli.core.errors import UserError
+from dgcli.core.files import digest_of
+from dgcli.core.names import find, slug
+from dgcli.core.paths import data_dir
+from dgcli.dataset import manifest
+from dgcli.dataset.manifest import Dataset
 from dgcli.sweep.spec import Variant
 from dgcli.sweep.splits import Split, splits_of
 
@@ -89,11 +89,11 @@ def _rows(variant: Variant, base: Request) -> Iterator[Request]:
 
 def _checked(request: Request, dataset: Dataset, split: Split, variant: Variant) -> Job:
     request = replace(request, targets=split.targets, sources=split.sources)
+    defaults = Defaults(request.preset or "")
     try:
-        # The preset is already chosen, and nothing else depends on the device.
-        recipe = resolve(request, dataset, gpu=False)
+        recipe = resolve(request, dataset, defaults)
         if variant.draws != 1:
-            resolve(replace(request, draw=1), dataset, gpu=False)
+            resolve(replace(request, draw=1), dataset, defaults)
     except UserError as error:
         held_out = f" without {' and '.join(split.targets)}" if split.targets else ""
         raise UserError(f"{request.algo} on {dataset.name}{held_out}: {error}") from None

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import psutil
 
-from builders.base.errors import UserError
-from builders.base.places import usable_cores
-from builders.base.progress import say
-from dgcli.sweep.board import Board
+from dgcli.core.errors import UserError
+from dgcli.core.log import say
+from dgcli.core.process import usable_cores
+from dgcli.sweep.status import Status
 from dgcli.sweep.tasks import Task
 from dgcli.sweep.worker import Slot, serve
 
@@ -44,10 +44,10 @@ class Local:
             return ["cpu"]
         import torch
 
-        from dgcli.models.devices import choose_device
+        from dgcli.core.devices import choose_device
 
-        if self.device.lower() in ("auto", "cuda") and (cards := torch.cuda.device_count()):
-            return [f"cuda:{index}" for index in range(cards)]
+        if self.device.lower() in ("auto", "cuda") and (gpus := torch.cuda.device_count()):
+            return [f"cuda:{index}" for index in range(gpus)]
         return [str(choose_device(self.device))]
 
     @property
@@ -67,10 +67,10 @@ class Local:
         count = self.parallel or 1
         return [Slot("cpu", max(cores // count, 1), None if count == 1 else 0)] * count
 
-    def execute(self, folder: Path, tasks: list[Task], board: Board, *, frozen: bool) -> None:
+    def execute(self, folder: Path, tasks: list[Task], status: Status, *, frozen: bool) -> None:
         slots = self.slots(frozen)[: len(tasks)]
         say(f"Running {len(slots)} at a time on {', '.join(dict.fromkeys(slot.device for slot in slots))}")
-        pool = _Pool(tasks, board)
+        pool = _Pool(tasks, status)
         try:
             pool.run(slots)
         finally:
@@ -103,9 +103,9 @@ def _ignoring_ctrl_c() -> Iterator[None]:
 
 
 class _Pool:
-    def __init__(self, tasks: list[Task], board: Board) -> None:
+    def __init__(self, tasks: list[Task], status: Status) -> None:
         self.waiting = deque((0.0, task) for task in tasks)
-        self.board = board
+        self.status = status
         self.workers: list[_Worker] = []
 
     def run(self, slots: list[Slot]) -> None:
@@ -113,7 +113,7 @@ class _Pool:
             self.workers.append(_Worker(slot))
         while self.waiting or any(worker.task for worker in self.workers):
             self._hand_out()
-            self.board.show()
+            self.status.show()
             working = [worker for worker in self.workers if worker.task]
             if not working:
                 time.sleep(_POLL_SECONDS)
@@ -139,14 +139,14 @@ class _Pool:
                 worker.process.join()
 
     def _hand_out(self) -> None:
-        for place, worker in enumerate(self.workers):
+        for position, worker in enumerate(self.workers):
             if worker.task or not self.waiting or self.waiting[0][0] > time.monotonic():
                 continue
             if not worker.process.is_alive():
                 worker.pipe.close()
-                worker = self.workers[place] = _Worker(worker.slot)
+                worker = self.workers[position] = _Worker(worker.slot)
             _, worker.task = self.waiting.popleft()
-            self.board.start(worker.task, worker.slot.device)
+            self.status.start(worker.task, worker.slot.device)
             with contextlib.suppress(ConnectionError):  # `_hear` reports a worker that has died
                 worker.pipe.send(worker.task)
 
@@ -158,17 +158,17 @@ class _Pool:
         except (EOFError, OSError):
             kind, details = "died", []
         if kind == "step":
-            self.board.step(task, *details)
+            self.status.step(task, *details)
         elif kind == "note":
-            self.board.note(task, *details)
+            self.status.note(task, *details)
         elif kind == "busy":
             worker.task = None
-            self.board.note(task, "waiting for the other process that runs it")
+            self.status.note(task, "waiting for the other process that runs it")
             self.waiting.append((time.monotonic() + _BUSY_SECONDS, task))
         else:
             worker.task = None
             cause = _death(worker) if kind == "died" else details[0] if details else None
-            self.board.end(task, cause if cause and not task.has_ended() else task.failure())
+            self.status.end(task, cause if cause and not task.has_ended() else task.failure())
 
 
 def _death(worker: _Worker) -> str:

@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from dgcli.report.selection import winners
-from dgcli.runs.folder import Run
+from dgcli.report.analysis.selection import winners
+from dgcli.runs.folder import RunFolder
 from dgcli.sweep.jobs import Job
 from dgcli.sweep.splits import NO_TARGET
 
@@ -14,10 +14,10 @@ from dgcli.sweep.splits import NO_TARGET
 class Contest:
     """The runs that compete within one row and trial, by draw."""
 
-    draws: list[list[Run]]
+    draws: list[list[RunFolder]]
     selections: list[str]
 
-    def winners(self) -> list[Run]:
+    def winners(self) -> list[RunFolder]:
         return self._best(self._decided())
 
     def prune(self) -> None:
@@ -28,10 +28,10 @@ class Contest:
             if kept and run.path not in kept:
                 run.drop_weights()
 
-    def _best(self, runs: list[Run]) -> list[Run]:
+    def _best(self, runs: list[RunFolder]) -> list[RunFolder]:
         return list({run.path: run for rule in self.selections for run in winners(runs, rule)}.values())
 
-    def _decided(self) -> list[Run]:
+    def _decided(self) -> list[RunFolder]:
         # Under leave-one-out a run has no score until the pair runs of its draw have ended too.
         together = "leave-one-out" in self.selections
         draws = [runs for runs in self.draws if not together or all(run.result_file.exists() for run in runs)]
@@ -48,6 +48,6 @@ def contests_of(folder: Path, jobs: list[Job], selections: list[str]) -> dict[st
     for group in groups.values():
         draws = defaultdict(list)
         for job in group:
-            draws[job.request.draw].append(Run(folder / job.folder))
+            draws[job.request.draw].append(RunFolder(folder / job.folder))
         contests |= dict.fromkeys((job.folder for job in group), Contest(list(draws.values()), selections))
     return contests

@@ -14,10 +14,12 @@ from shutil import which
 import submitit
 from submitit.core.utils import FailedJobError
 
-from builders.base.errors import DgcliError, UserError
-from builders.base.files import Busy, Format, digest_of, locked
-from builders.base.progress import say, warn
-from dgcli.sweep.board import Board
+from dgcli.core.documents import Format
+from dgcli.core.errors import DgcliError, UserError
+from dgcli.core.files import Busy, digest_of, locked
+from dgcli.core.log import keep_to_console, say, warn
+from dgcli.core.process import keep_freed_memory
+from dgcli.sweep.status import Status
 from dgcli.sweep.tasks import Task
 
 _SUBMITTED = Format("dgcli-submitted", 1, "Delete it, and run the same command again.")
@@ -52,9 +54,9 @@ class Slurm:
     def gpu(self) -> bool:
         return self.gpus > 0
 
-    def execute(self, folder: Path, tasks: list[Task], board: Board, *, frozen: bool) -> None:
+    def execute(self, folder: Path, tasks: list[Task], status: Status, *, frozen: bool) -> None:
         name = f"dgcli-{digest_of(str(folder.resolve()))[:8]}"
-        queue = _Queue(self, folder / "sweep.slurm", name, tasks, board)
+        queue = _Queue(self, folder / "sweep.slurm", name, tasks, status)
         try:
             queue.follow()
         except KeyboardInterrupt:
@@ -105,6 +107,8 @@ class Requeuing:
     def __call__(self) -> None:
         warning = signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"]
         warned = threading.Event()
+        keep_to_console()
+        keep_freed_memory()
 
         def on_warning(*_: object) -> None:
             warned.set()
@@ -137,8 +141,8 @@ class Requeuing:
 
 
 class _Queue:
-    def __init__(self, slurm: Slurm, folder: Path, name: str, tasks: list[Task], board: Board) -> None:
-        self.slurm, self.folder, self.name, self.board = slurm, folder, name, board
+    def __init__(self, slurm: Slurm, folder: Path, name: str, tasks: list[Task], status: Status) -> None:
+        self.slurm, self.folder, self.name, self.status = slurm, folder, name, status
         self.open = {task.name: task for task in tasks}
         self.ids: dict[str, str] = {}
         self.gone: set[str] = set()
@@ -154,7 +158,7 @@ class _Queue:
                 if not self.ids:
                     raise DgcliError(f"Slurm does not answer: {said}") from None
                 warn(f"Slurm does not answer, and will be asked again: {said}")
-            self.board.show()
+            self.status.show()
             if not self.open:
                 return
             time.sleep(min(1 + (time.monotonic() - started) / 30, _LONGEST_POLL_SECONDS))
@@ -188,16 +192,16 @@ class _Queue:
             return
         if alive.get(job) == "RUNNING":
             self.gone.discard(job)
-            self.board.start(task, f"job {job}")
-            self.board.note(task, _last_line(self._output(job)))
+            self.status.start(task, f"job {job}")
+            self.status.note(task, _last_line(self._output(job)))
         elif job in alive:
             self.gone.discard(job)
-            self.board.pause(task)
+            self.status.pause(task)
         elif task.has_ended() or task.error_file.exists():
-            self.board.end(self.open.pop(task.name), task.failure())
+            self.status.end(self.open.pop(task.name), task.failure())
         elif job in self.gone:
             cause = f"Slurm job {job} ended without a result: cancelled, or out of memory? See {self._output(job)}."
-            self.board.end(self.open.pop(task.name), cause)
+            self.status.end(self.open.pop(task.name), cause)
         else:
             self.gone.add(job)  # a shared disk can be a moment behind
 

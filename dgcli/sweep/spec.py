@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, StrictInt, ValidationError
 
-from builders.base.errors import UserError
-from builders.base.names import choose, find, fold
-from dgcli.runs.values import FLAGS
+from dgcli.config.values import FLAGS
+from dgcli.core.errors import UserError
+from dgcli.core.names import choose, find, fold
 
 
 def _as_list(value: Any) -> Any:

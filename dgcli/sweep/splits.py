@@ -3,10 +3,11 @@
 import itertools
 from typing import NamedTuple
 
-from builders.base.errors import UserError
-from builders.base.files import digest_of
-from builders.base.names import choose, find, fold, slug
-from builders.manifest import Dataset
+from dgcli.core.errors import UserError
+from dgcli.core.files import digest_of
+from dgcli.core.names import choose, find, fold, slug
+from dgcli.dataset.manifest import Dataset
+from dgcli.dataset.protocols import protocol_of
 from dgcli.sweep.spec import Variant
 
 NO_TARGET = ("none",)
@@ -29,7 +30,7 @@ class Split(NamedTuple):
 def splits_of(variant: Variant, dataset: Dataset, selection: str, all_domains: list[str]) -> list[Split]:
     """`all_domains` are those of every dataset in the variant: a name applies to the datasets that have it."""
     _check_rule(variant, dataset, selection)
-    if dataset.protocol == "wilds":
+    if not protocol_of(dataset).chooses_domains:
         if variant.target or variant.source or variant.single_source:
             raise UserError(f"{dataset.name} has official splits. Leave out --target, --source and --single-source.")
         return [Split()]
@@ -76,11 +77,11 @@ def _single_sources(sources: tuple[str, ...], targets: tuple[str, ...], domains:
 def _check_rule(variant: Variant, dataset: Dataset, selection: str) -> None:
     if selection == "training-domain":
         return
-    if dataset.protocol == "wilds":
+    if not protocol_of(dataset).chooses_domains:
         reason = "its official validation split selects the model"
     elif _deploys(variant, dataset):
         reason = "no domain is held out"
-    elif selection == "oracle" and dataset.protocol != "random":
+    elif selection == "oracle" and not protocol_of(dataset).has_target_holdout:
         reason = "no part of its target is kept aside for selection"
     elif selection == "leave-one-out" and (variant.source or variant.single_source or len(dataset.domains) < 3):
         reason = "the rule needs three or more domains, with all but the target as sources"

@@ -1,27 +1,27 @@
 """A sweep from start to end: list the jobs, run the unfinished ones, keep and explain the winners."""
 
+import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
-from builders.base.errors import DgcliError, UserError
-from builders.base.names import choose, slug
-from builders.base.places import runs_dir
-from builders.base.progress import say, warn
-from builders.fingerprint import check_unchanged
-from builders.manifest import Dataset
-from dgcli.report.selection import rule_named
-from dgcli.runs.folder import Run
+from dgcli.config.recipe import Defaults, default_preset, resolve
+from dgcli.core.errors import DgcliError, UserError
+from dgcli.core.log import say, warn
+from dgcli.core.names import choose, slug
+from dgcli.core.paths import StrPath, runs_dir
+from dgcli.dataset.fingerprint import check_unchanged
+from dgcli.dataset.manifest import Dataset
+from dgcli.report.analysis.selection import rule_named
+from dgcli.runs.folder import RunFolder
+from dgcli.runs.identity import check_same
 from dgcli.runs.plan import Plan, extend_plan, read_plan
-from dgcli.runs.recipe import default_preset, resolve
-from dgcli.runs.record import check_same, describe
-from dgcli.runs.request import Request
-from dgcli.sweep.board import Board, showing
 from dgcli.sweep.files import locate_file, read_spec
 from dgcli.sweep.jobs import Job, list_jobs
 from dgcli.sweep.local import Local
 from dgcli.sweep.pruning import Contest, contests_of
 from dgcli.sweep.spec import Spec
+from dgcli.sweep.status import Status, showing
 from dgcli.sweep.tasks import Task
 from dgcli.sweep.variants import variants_of
 
@@ -31,7 +31,7 @@ class Executor(Protocol):
     def gpu(self) -> bool:
         """Whether the jobs will have a GPU, which decides the default preset."""
 
-    def execute(self, folder: Path, tasks: list[Task], board: Board, *, frozen: bool) -> None:
+    def execute(self, folder: Path, tasks: list[Task], status: Status, *, frozen: bool) -> None:
         """Try every task, and tell the board how each one ended."""
 
 
@@ -45,22 +45,22 @@ class Outcome:
     """The cause, by job."""
 
 
-def sweep(
-    flags: Spec,
+def run_sweep(
+    flags: Spec | None = None,
     *,
-    file: str | None = None,
-    out: Path | None = None,
+    file: StrPath | None = None,
+    out: StrPath | None = None,
     executor: Executor | None = None,
     dry_run: bool = False,
 ) -> Outcome:
     """Run what `flags` and the sweep `file` (a path or a ready sweep's name) ask for. A failed job raises nothing."""
-    executor = executor or Local()
-    path = locate_file(file) if file else None
+    flags, executor = flags or Spec(), executor or Local()
+    path = locate_file(os.fspath(file)) if file else None
     base = read_spec(path) if path else Spec()
     options = {**base.given(), **flags.given()}
     selection = rule_named(options.get("selection", "training-domain"))
-    folder = out or runs_dir() / (slug(path.stem) if path else "sweep")
-    if folder.is_file() or Run(folder).record_file.exists():
+    folder = Path(out) if out else runs_dir() / (slug(path.stem) if path else "sweep")
+    if folder.is_file() or RunFolder(folder).record_file.exists():
         raise UserError(f"{folder} is a {'file' if folder.is_file() else 'run'}. Give the sweep its own --out folder.")
     earlier = read_plan(folder)
     keep = choose(options.get("keep", earlier.keep), ("winners", "all"), "--keep")
@@ -73,7 +73,7 @@ def sweep(
 
     jobs, datasets = list_jobs(variants_of(base, flags), selection, preset_for)
     outcome = Outcome(folder, selection, jobs)
-    unfinished = _take_stock(outcome, datasets)
+    unfinished = _unfinished_jobs(outcome, datasets)
     _announce(outcome, len(unfinished))
     if not dry_run:
         for dataset in datasets.values():
@@ -88,7 +88,7 @@ def sweep(
     return outcome
 
 
-def _take_stock(outcome: Outcome, datasets: dict[str, Dataset]) -> list[Job]:
+def _unfinished_jobs(outcome: Outcome, datasets: dict[str, Dataset]) -> list[Job]:
     """Note the jobs that have ended, and return the others."""
     unfinished, compared = [], set()
     for job in outcome.jobs:
@@ -98,7 +98,7 @@ def _take_stock(outcome: Outcome, datasets: dict[str, Dataset]) -> list[Job]:
             unfinished.append(job)
             continue
         try:
-            tracked = run.record["request"]["track_target"]
+            tracked = run.record.request.track_target
         except UserError as error:
             outcome.failures[job.folder] = str(error)
             continue
@@ -110,7 +110,11 @@ def _take_stock(outcome: Outcome, datasets: dict[str, Dataset]) -> list[Job]:
         request = replace(job.request, track_target=tracked)
         if job.row not in compared:  # one run speaks for its row, since each command makes this check
             compared.add(job.row)
-            _check_same_row(run, request, datasets[request.dataset or ""])
+            dataset, defaults = (
+                datasets[request.dataset or ""],
+                Defaults(run.record.preset, run.record.settings["precision"]),
+            )
+            check_same(run, resolve(request, dataset, defaults), dataset)
         if not task.has_ended():
             unfinished.append(replace(job, request=request))
         elif cause := task.failure():
@@ -118,14 +122,6 @@ def _take_stock(outcome: Outcome, datasets: dict[str, Dataset]) -> list[Job]:
         else:
             outcome.done.add(job.folder)
     return unfinished
-
-
-def _check_same_row(run: Run, request: Request, dataset: Dataset) -> None:
-    """Refuse to add to runs that were trained on other data, or before their preset changed."""
-    wanted = describe(resolve(request, dataset, gpu=False), dataset)
-    if wanted["settings"]["precision"] == "auto":
-        del wanted["settings"]["precision"]
-    check_same(run, wanted)
 
 
 def _announce(outcome: Outcome, unfinished: int) -> None:
@@ -167,6 +163,6 @@ def _explain_winners(outcome: Outcome, executor: Executor) -> None:
 
 def _execute(outcome: Outcome, tasks: list[Task], executor: Executor) -> None:
     if tasks:
-        with showing(len(tasks)) as board:
-            executor.execute(outcome.folder, tasks, board, frozen=all(job.frozen for job in outcome.jobs))
-        outcome.failures |= board.failures
+        with showing(len(tasks)) as status:
+            executor.execute(outcome.folder, tasks, status, frozen=all(job.frozen for job in outcome.jobs))
+        outcome.failures |= status.failures

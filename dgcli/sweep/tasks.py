@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from builders.base.errors import DgcliError
-from builders.base.files import Busy, digest_of, write_text
-from dgcli.runs.folder import Run
-from dgcli.runs.request import Request
+from dgcli.config.request import Request
+from dgcli.core.errors import DgcliError
+from dgcli.core.files import Busy, digest_of, write_text
+from dgcli.runs.folder import RunFolder
 from dgcli.sweep.pruning import Contest
 
 Progress = Callable[[int, int], None]
@@ -27,8 +27,8 @@ class Task:
         return self.job if self.request else f"{self.job} (explain)"
 
     @property
-    def run(self) -> Run:
-        return Run(self.sweep / self.job)
+    def run(self) -> RunFolder:
+        return RunFolder(self.sweep / self.job)
 
     @property
     def error_file(self) -> Path:
@@ -56,7 +56,7 @@ class Task:
         """Why this task, which has been tried, did not succeed; None if it did."""
         try:
             if self.request and (result := self.run.result()) is not None:
-                return None if result["status"] == "done" else str(result["error"])
+                return None if result.status == "done" else result.error
         except DgcliError as error:
             return str(error)
         if self.has_ended():
@@ -68,10 +68,10 @@ class Task:
     def _work(self, device: str, loaders: int | None, on_progress: Progress | None) -> None:
         self.error_file.unlink(missing_ok=True)
         if self.request is None:
-            from dgcli.explain.explain import explain
+            from dgcli.explain.explain import explain_run
 
             if not self.has_ended():
-                explain(self.run, device=device)
+                explain_run(self.run, device=device)
             return
         from dgcli.training.train import train
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from builders.base.errors import UserError
-from builders.base.names import choose, find, fold
-from dgcli.runs.recipe import setting_names
+from dgcli.config.recipe import setting_names
+from dgcli.core.errors import UserError
+from dgcli.core.names import choose, find, fold
 from dgcli.sweep.spec import Spec, Variant, layered
 
 _DEFAULTS = Variant(algo=["erm"], draws=1, trials=3)

@@ -13,8 +13,9 @@ from typing import IO, Any, cast
 
 from rich.text import Text
 
-from builders.base.files import Busy
-from builders.base.progress import errors
+from dgcli.core.files import Busy
+from dgcli.core.log import console, keep_to_console
+from dgcli.core.process import keep_freed_memory
 
 _PROGRESS_SECONDS = 0.25
 
@@ -33,7 +34,9 @@ def serve(pipe: Connection, slot: Slot) -> None:
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(slot.threads)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     sender = _Sender(pipe)
-    errors.file = cast(IO[str], sender)
+    console.file = cast(IO[str], sender)
+    keep_to_console()
+    keep_freed_memory()
     with contextlib.suppress(KeyboardInterrupt, EOFError, ConnectionError):
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # which makes training save its place
         import torch

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from builders.base.errors import UserError
-from builders.base.files import replacing
+from dgcli.core.errors import UserError
+from dgcli.core.files import replacing
 
 _VERSION = 1
 _SECONDS = 120.0

@@ -3,24 +3,27 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
+from pydantic import BaseModel, ConfigDict
 
-from builders.base.errors import DgcliError
-from builders.base.progress import progress, say
-from dgcli.algorithms.base import Report
+from dgcli.algorithms.base import Batch, LoggedValues
+from dgcli.config.settings import Settings
+from dgcli.core.devices import seed_torch
+from dgcli.core.errors import DgcliError
+from dgcli.core.log import say
+from dgcli.core.seeds import seed_hash, seeded_rng
 from dgcli.data.sampling import steps_per_epoch
-from dgcli.data.seeds import generator, seed_hash
-from dgcli.data.splits import joined
-from dgcli.models.devices import seed_torch
+from dgcli.dataset.splits import joined
 from dgcli.models.tensors import Weights, snapshot
-from dgcli.runs.folder import Run
-from dgcli.runs.settings import Settings
+from dgcli.runs.folder import RunFolder
+from dgcli.runs.records import LogLine, Validation
 from dgcli.training.checkpoint import Checkpoints, deferring_interrupts
-from dgcli.training.job import Job
+from dgcli.training.listeners import Listener
+from dgcli.training.setup import TrainingSetup
 from dgcli.training.validation import Validator
 
 _CHECK_EVERY = 50
@@ -31,20 +34,25 @@ class Diverged(DgcliError):
     pass
 
 
-@dataclass
-class State:
+class State(BaseModel):
     """The loop's own part of a checkpoint."""
 
-    log: list[dict[str, Any]] = field(default_factory=list)
-    losses: dict[str, list[float]] = field(default_factory=dict)
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    log: list[LogLine] = []
+    losses: dict[str, list[float]] = {}
     """Since the last evaluation."""
-    best: dict[str, Any] | None = None
+    best: LogLine | None = None
     best_weights: Weights | None = None
     seconds: float = 0.0
     stopped: bool = False
 
+    def as_checkpoint(self) -> dict[str, Any]:
+        log = [line.model_dump(exclude_unset=True) for line in self.log]
+        return {**dict(self), "log": log, "best": self.best and self.best.model_dump(exclude_unset=True)}
 
-def rate_factor(settings: Settings, step: int, epoch_steps: int) -> float:
+
+def learning_rate_factor(settings: Settings, step: int, epoch_steps: int) -> float:
     if step < settings.warmup_steps:
         return step / settings.warmup_steps
     if settings.schedule == "cosine":
@@ -53,42 +61,48 @@ def rate_factor(settings: Settings, step: int, epoch_steps: int) -> float:
 
 
 class Loop:
-    def __init__(self, job: Job, run: Run) -> None:
-        self.job, self.run, self.learner, self.settings = job, run, job.learner, job.recipe.settings
-        self.validator = Validator(job.dataset, job.inputs)
+    def __init__(self, setup: TrainingSetup, run: RunFolder, listeners: Sequence[Listener]) -> None:
+        self.listeners = listeners
+        self.setup, self.learner, self.settings = setup, setup.learner, setup.recipe.settings
+        self.validator = Validator(setup.dataset, setup.inputs)
         self.checkpoints = Checkpoints(run.checkpoint_file)
         self.state = State()
-        self._reports: list[Report] = []
+        self._reports: list[LoggedValues] = []
         self._clock = time.monotonic()
-        batch = job.recipe.per_domain * (job.recipe.domains_per_step or len(job.splits.train))
-        self._epoch_steps = steps_per_epoch(len(joined(job.splits.train)), batch)
+        batch = setup.recipe.per_domain * (setup.recipe.domains_per_step or len(setup.splits.train))
+        self._epoch_steps = steps_per_epoch(len(joined(setup.splits.train)), batch)
 
-    def fit(self, on_progress: Callable[[int, int], None] | None = None) -> dict[str, Any]:
-        """Train to the end, and leave the selected weights in the network. Returns their validation figures."""
+    def fit(self) -> tuple[int, Validation]:
+        """Train to the end, and leave the selected weights in the network. Returns their step and figures."""
         self._resume()
         steps, first = self.settings.steps, self.learner.updates
         self._clock = time.monotonic()
-        with deferring_interrupts() as interrupted, progress("Training", steps, first) as meter:
-            for batch in self.job.batches(range(first, first if self.state.stopped else steps)):
+        with deferring_interrupts() as interrupted, ExitStack() as stack:
+            for listener in self.listeners:
+                listener.on_start(first, steps, self.state.log)
+                stack.callback(listener.on_end)
+            for batch in self.setup.batches(range(first, first if self.state.stopped else steps)):
                 step = self.learner.updates
-                seed_torch(seed_hash(self.job.recipe.seed, step), self.job.device)
-                self.learner.optimisation.scale_rates(rate_factor(self.settings, step, self._epoch_steps))
-                self._reports.append(self.learner.update(batch))
-                if len(self._reports) == _CHECK_EVERY:
-                    self._collect_losses()
+                self._update(step, batch)
                 if self._evaluates_after(step):
-                    meter.note = f"validation {100 * self._evaluate(step):.1f}%"
+                    self._evaluate(step)
                 if self.checkpoints.due or interrupted.is_set():
                     self._save()
                 if interrupted.is_set():
-                    say(f"Stopped and saved after step {step}. The same command goes on from there.")
+                    say(f"Stopped and saved after step {step}. The same command resumes from there.")
                     raise KeyboardInterrupt
-                meter.advance()
-                if on_progress:
-                    on_progress(step + 1, steps)
+                for listener in self.listeners:
+                    listener.on_step(step + 1, steps)
                 if self.state.stopped:
                     break
         return self._select()
+
+    def _update(self, step: int, batch: Batch) -> None:
+        seed_torch(seed_hash(self.setup.recipe.seed, step), self.setup.device)
+        self.learner.optimization.scale_learning_rates(learning_rate_factor(self.settings, step, self._epoch_steps))
+        self._reports.append(self.learner.update(batch))
+        if len(self._reports) == _CHECK_EVERY:
+            self._collect_losses()
 
     def _evaluates_after(self, step: int) -> bool:
         average = self.learner.average
@@ -111,42 +125,40 @@ class Loop:
         if bad := [value for value in values if not math.isfinite(value)]:
             raise Diverged(
                 f"{what} became {bad[0]} by step {self.learner.updates - 1}. Lower lr (now "
-                f"{self.job.recipe.hparams['lr']:g}) or the method's weight, or try --set precision=float32."
+                f"{self.setup.recipe.hparams['lr']:g}) or the method's weight, or try --set precision=float32."
             )
 
-    def _evaluate(self, step: int) -> float:
+    def _evaluate(self, step: int) -> None:
         self._collect_losses()
-        job, state, average = self.job, self.state, self.learner.average
-        network = average.evaluated if average else job.network
-        augmented = self.settings.augment_validation and job.recipe.hparams["data_augmentation"]
+        setup, state, average = self.setup, self.state, self.learner.average
+        network = average.evaluated if average else setup.network
+        augmented = self.settings.augment_validation and setup.recipe.hparams["data_augmentation"]
         plain = not augmented or (average and average.plain_validation)
-        rng = None if plain else generator(job.recipe.seed, "validation", step)
-        entry = {"step": step, **self.validator.validate(network, job.splits.validation, rng)}
-        self._check_finite("The validation loss", [entry["validation_loss"]])
-        entry["losses"] = {name: math.fsum(values) / len(values) for name, values in sorted(state.losses.items())}
-        if job.recipe.request.track_target:
-            entry["test"] = self.validator.accuracies(network, job.splits.test)
-            entry["test_holdout"] = self.validator.accuracies(network, job.splits.test_holdout)
-        entry["seconds"] = self.elapsed()
+        rng = None if plain else seeded_rng(setup.recipe.seed, "validation", step)
+        validation = self.validator.validate(network, setup.splits.validation, rng)
+        self._check_finite("The validation loss", [validation.validation_loss])
+        losses = {name: math.fsum(values) / len(values) for name, values in sorted(state.losses.items())}
+        targets = {"test": setup.splits.test, "test_holdout": setup.splits.test_holdout}
+        tracked: dict[str, Any] = {
+            k: self.validator.accuracies(network, v) for k, v in targets.items() if setup.recipe.request.track_target
+        }
+        line = LogLine(step=step, **dict(validation), losses=losses, **tracked, seconds=self.elapsed())
         state.losses = {}
-        state.log.append(entry)
-        self.run.append_log(entry)
-        if state.best is None or entry["validation_score"] > state.best["validation_score"]:
-            state.best, state.best_weights = entry, snapshot(network.state_dict())
-        state.stopped = bool(average and average.after_evaluation(entry["validation_loss"]))
-        return entry["validation_score"]
+        state.log.append(line)
+        for listener in self.listeners:
+            listener.on_evaluation(line)
+        if state.best is None or line.validation_score > state.best.validation_score:
+            state.best, state.best_weights = line, snapshot(network.state_dict())
+        state.stopped = bool(average and average.after_evaluation(line.validation_loss))
 
-    def _select(self) -> dict[str, Any]:
-        average, state = self.learner.average, self.state
-        seed_torch(self.job.recipe.seed, self.job.device)
-        if average and average.conclude(self.job.training_images):
-            return {
-                "step": state.log[-1]["step"],
-                **self.validator.validate(self.job.network, self.job.splits.validation),
-            }
+    def _select(self) -> tuple[int, Validation]:
+        setup, average, state = self.setup, self.learner.average, self.state
+        seed_torch(setup.recipe.seed, setup.device)
+        if average and average.conclude(setup.training_images):
+            return state.log[-1].step, self.validator.validate(setup.network, setup.splits.validation)
         assert state.best and state.best_weights, "the last step is always evaluated"
-        self.job.network.load_state_dict(state.best_weights)
-        return state.best
+        setup.network.load_state_dict(state.best_weights)
+        return state.best.step, state.best
 
     def elapsed(self) -> float:
         now = time.monotonic()
@@ -157,18 +169,16 @@ class Loop:
         self._collect_losses()
         self.elapsed()
         self.checkpoints.save(
-            {"seed": self.job.recipe.seed, "loop": vars(self.state), "learner": self.learner.state_dict()}
+            {"seed": self.setup.recipe.seed, "loop": self.state.as_checkpoint(), "learner": self.learner.state_dict()}
         )
 
     def _resume(self) -> None:
         if saved := self.checkpoints.load():
             try:
-                if saved["seed"] != self.job.recipe.seed:
+                if saved["seed"] != self.setup.recipe.seed:
                     raise ValueError("it belongs to another run")
                 self.learner.load_state_dict(saved["learner"])
                 self.state = State(**saved["loop"])
             except (KeyError, TypeError, ValueError, RuntimeError) as error:
                 raise self.checkpoints.damaged(str(error)[:200]) from None
             say(f"Resuming from step {self.learner.updates}")
-        # Lines written after the checkpoint are about to be written again.
-        self.run.write_log(self.state.log)

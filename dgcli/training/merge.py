@@ -3,59 +3,68 @@
 import copy
 import shlex
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 
-from builders.base.errors import UserError
-from builders.base.files import digest_of, file_digest
-from builders.base.names import choose, slug
-from builders.base.places import runs_dir
-from builders.base.progress import say
+from dgcli.core.devices import restoring_torch_state
+from dgcli.core.errors import UserError
+from dgcli.core.files import digest_of, file_digest
+from dgcli.core.log import say
+from dgcli.core.names import choose, slug
+from dgcli.core.paths import StrPath, as_paths, runs_dir
+from dgcli.core.seeds import seeded_rng
 from dgcli.data.loader import Inputs
 from dgcli.data.sampling import DomainSampler
-from dgcli.data.seeds import generator
-from dgcli.data.splits import Splits, joined
+from dgcli.dataset.splits import Splits, joined
 from dgcli.inference.model import TrainedModel
 from dgcli.models.network import Network, SideBySide
-from dgcli.runs.folder import RUN_FORMAT, Run
-from dgcli.training.results import conclude, outcome
+from dgcli.runs.folder import RunFolder, find_run, runs_under
+from dgcli.runs.public import TrainResult, outcome
+from dgcli.runs.records import RUN_FORMAT, Merged, Result, RunRecord
+from dgcli.training.results import conclude
 from dgcli.training.validation import Validator
 
 LABELS = {"diwa": "DiWA", "diwa-restricted": "DiWA-restricted", "eoa": "EoA"}
 
 _STATISTICS_BATCHES = 100
-_SHARED: dict[str, Callable[[dict[str, Any]], Any]] = {
-    "dataset": lambda record: record["dataset"]["fingerprint"][:12],
-    "sources": lambda record: record["sources"],
-    "targets": lambda record: record["targets"],
+_SHARED: dict[str, Callable[[RunRecord], object]] = {
+    "dataset": lambda record: record.dataset["fingerprint"][:12],
+    "sources": lambda record: record.sources,
+    "targets": lambda record: record.targets,
     # Another trial's model has trained on this one's validation images.
-    "trial": lambda record: record["trial"],
-    "holdout_fraction": lambda record: record["settings"]["holdout_fraction"],
-    "backbone": lambda record: record["settings"]["backbone"],
-    "precision": lambda record: record["settings"]["precision"],
+    "trial": lambda record: record.trial,
+    "holdout_fraction": lambda record: record.typed_settings().holdout_fraction,
+    "backbone": lambda record: record.typed_settings().backbone,
+    "precision": lambda record: record.typed_settings().precision,
 }
 
 
+@restoring_torch_state()
 def merge(
-    runs: Sequence[Run], *, method: str = "diwa", out: Path | None = None, device: str = "auto"
-) -> dict[str, Any]:
+    runs: StrPath | Iterable[StrPath], *, method: str = "diwa", out: StrPath | None = None, device: str = "auto"
+) -> TrainResult:
+    """Make one model from several runs, or from all the runs in a folder. Returns what `--json` prints."""
+    found = [run for path in as_paths(runs) for run in list(runs_under(path)) or [find_run(path)]]
+    return _merge(list({run.path.resolve(): run for run in found}.values()), method, out, device)
+
+
+def _merge(runs: list[RunFolder], method: str, out: StrPath | None, device: str) -> TrainResult:
     method = choose(method, LABELS, "way to merge")
-    runs = list({run.path.resolve(): run for run in runs}.values())
     if len(runs) < 2:
         raise UserError("Merging needs at least two runs. Give their folders, or a folder that holds them.")
     started = time.monotonic()
     _check_records(runs, same_start=method != "eoa")
     first = TrainedModel(runs[0], device)
-    members = sorted(file_digest(run.model_file) for run in runs if run.model_file.exists())
-    mark = digest_of([method, members])
-    merged = Run(out or runs_dir() / f"{slug(first.run.record['dataset']['name'])}-{method}-{mark[:6]}")
+    models = sorted(file_digest(run.model_file) for run in runs if run.model_file.exists())
+    mark = digest_of([method, models])
+    merged = RunFolder(
+        Path(out) if out else runs_dir() / f"{slug(first.run.record.dataset['name'])}-{method}-{mark[:6]}"
+    )
     with merged.claimed():
-        if merged.record_file.exists() and merged.record.get("merged", {}).get("digest") != mark:
+        if merged.record_file.exists() and not (merged.record.merged and merged.record.merged["digest"] == mark):
             raise UserError(f"{merged.path} holds another run. Choose another --out.")
         if merged.result() is None:
             dataset, splits = first.own_data()
@@ -69,12 +78,13 @@ def merge(
             RUN_FORMAT.write(merged.record_file, _record(runs, kept, method, mark))
             if first.backbone:
                 first.backbone.share(merged.backbone_file)
-            selected = {"step": None, **validator.validate(network, splits.validation)}
-            conclude(merged, network, first.card, validator, splits, selected, time.monotonic() - started)
-    return {**outcome(merged), "members": merged.record["merged"]["kept"]}
+            validation = validator.validate(network, splits.validation)
+            conclude(merged, network, first.card, validator, splits, None, validation, time.monotonic() - started)
+    assert merged.record.merged
+    return {**outcome(merged), "members": merged.record.merged["kept"]}
 
 
-def _check_records(runs: Sequence[Run], *, same_start: bool) -> None:
+def _check_records(runs: Sequence[RunFolder], *, same_start: bool) -> None:
     first = runs[0]
     for run in runs[1:]:
         for name, value_of in _SHARED.items():
@@ -83,14 +93,14 @@ def _check_records(runs: Sequence[Run], *, same_start: bool) -> None:
                     f"{first.path} and {run.path} differ in {name}: {value_of(first.record)} and "
                     f"{value_of(run.record)}. Merge runs that share it."
                 )
-        if same_start and run.record["weights"] != first.record["weights"]:
+        if same_start and run.record.weights != first.record.weights:
             raise UserError(
                 f"{first.path} and {run.path} did not start from the same weights, so their mean would be "
                 "meaningless. Train them with --set init_seed=0, or use --method eoa."
             )
 
 
-def _network_like(first: TrainedModel, run: Run) -> Network:
+def _network_like(first: TrainedModel, run: RunFolder) -> Network:
     model = TrainedModel(run, str(first.device))
     ours, theirs = (
         (replace(m.card.architecture, dropout=0), m.card.preprocessing, m.backbone and m.backbone.digest)
@@ -104,12 +114,14 @@ def _network_like(first: TrainedModel, run: Run) -> Network:
 
 
 def _soup(
-    first: TrainedModel, runs: Sequence[Run], validator: Validator, splits: Splits, *, restricted: bool
-) -> tuple[Network, list[Run]]:
+    first: TrainedModel, runs: Sequence[RunFolder], validator: Validator, splits: Splits, *, restricted: bool
+) -> tuple[Network, list[RunFolder]]:
     """One model is in memory at a time, beside the mean so far."""
     pooled = {"all": joined(splits.validation)}
     mean, accuracy, kept = None, 0.0, []
-    for run in sorted(runs, key=lambda run: -(run.result() or {}).get("validation_score", 0)):
+    for run in sorted(
+        runs, key=lambda run: -ended.validation_score if isinstance(ended := run.result(), Result) else 0
+    ):
         candidate = _network_like(first, run)
         if mean is not None:
             _fold_in(mean, len(kept), candidate)
@@ -140,7 +152,7 @@ def _refresh_statistics(network: Network, inputs: Inputs, splits: Splits) -> Non
     if network.has_live_batch_norm:
         sampler = DomainSampler([joined(splits.train)], inputs.batch_size, 0)
         steps = range(min(_STATISTICS_BATCHES, len(joined(splits.train)) // inputs.batch_size + 1))
-        batches = (inputs.load(sampler(step).indices[0], generator(0, "augment", step)) for step in steps)
+        batches = (inputs.load(sampler(step).indices[0], seeded_rng(0, "augment", step)) for step in steps)
         torch.optim.swa_utils.update_bn(batches, network)
 
 
@@ -158,19 +170,16 @@ def _ensemble(members: list[Network]) -> Network:
     return network
 
 
-def _record(runs: Sequence[Run], kept: Sequence[Run], method: str, mark: str) -> dict[str, Any]:
-    first = runs[0].record
-    names, labels = (
-        ", ".join(np.unique([run.record[key] for run in runs])) for key in ("algorithm", "algorithm_label")
-    )
-    shared = {k: v for k, v in first["overrides"].items() if all(run.record["overrides"].get(k) == v for run in runs)}
-    return {
-        **first,
-        "algorithm": f"{method}({names})",
-        "algorithm_label": f"{LABELS[method]}({labels})",
+def _record(runs: Sequence[RunFolder], kept: Sequence[RunFolder], method: str, mark: str) -> RunRecord:
+    first, records = runs[0].record, [run.record for run in runs]
+    shared = {k: v for k, v in first.overrides.items() if all(record.overrides.get(k) == v for record in records)}
+    changes = {
+        "algorithm": f"{method}({', '.join(sorted({record.algorithm for record in records}))})",
+        "algorithm_label": f"{LABELS[method]}({', '.join(sorted({record.algorithm_label for record in records}))})",
         "draw": 0,
         "overrides": {**shared, "members": len(runs)},  # so that a larger merge gets a row of its own
-        "request": {**first["request"], "track_target": False},
+        "request": replace(first.request, track_target=False),
         "command": shlex.join(["dgcli", "merge", *(str(run.path) for run in runs), "--method", method]),
-        "merged": {"digest": mark, "kept": [str(run.path) for run in kept]},
+        "merged": Merged(digest=mark, kept=[str(run.path) for run in kept]),
     }
+    return first.model_copy(update=changes)

@@ -1,17 +1,17 @@
 """Measuring a network on the sources' validation images."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from builders.manifest import Dataset
 from dgcli.data.loader import Inputs
-from dgcli.data.splits import Parts
-from dgcli.inference.metrics import official_score, split_scores
+from dgcli.dataset.manifest import Dataset
+from dgcli.dataset.protocols import protocol_of
+from dgcli.dataset.splits import Parts
+from dgcli.inference.metrics import split_scores
 from dgcli.inference.outputs import predict_all
 from dgcli.models.network import Network
+from dgcli.runs.records import Validation
 
 _CENTRE_SAMPLE = 500
 _CHANCE_MARGIN = 0.02
@@ -22,8 +22,8 @@ class Validator:
         self.dataset, self.inputs = dataset, inputs
         self.labels, self.domains = np.asarray(dataset.samples.label), np.asarray(dataset.samples.domain)
 
-    def validate(self, network: Network, parts: Parts, rng: np.random.Generator | None = None) -> dict[str, Any]:
-        """The validation keys of a log line. `rng` augments the images."""
+    def validate(self, network: Network, parts: Parts, rng: np.random.Generator | None = None) -> Validation:
+        """`rng` augments the images."""
         accuracies, scores, results = {}, [], []
         for name, indices in parts.items():
             result = predict_all(
@@ -31,18 +31,18 @@ class Validator:
             )
             measured = split_scores(self.dataset, indices, self.labels[indices], result.predicted)
             accuracies[name] = measured["accuracy"]
-            scores.append(official_score(self.dataset, measured))
+            scores.append(measured[protocol_of(self.dataset).metrics[0]])
             results.append(result)
         features, labels = (
             torch.cat([r.sample_features for r in results]),
             torch.cat([r.sample_labels for r in results]),
         )
-        return {
-            "validation": accuracies,
-            "validation_score": float(np.mean(scores)),
-            "validation_loss": float(np.mean([result.loss for result in results])),
-            "centres": centre_distances(features, labels, network.class_weights.detach()),
-        }
+        return Validation(
+            validation=accuracies,
+            validation_score=float(np.mean(scores)),
+            validation_loss=float(np.mean([result.loss for result in results])),
+            centres=centre_distances(features, labels, network.class_weights.detach()),
+        )
 
     def accuracies(self, network: Network, parts: Parts) -> dict[str, float]:
         predicted = {
@@ -60,8 +60,8 @@ class Validator:
 
 def centre_distances(features: Tensor, labels: Tensor, weights: Tensor) -> dict[str, float]:
     """The mean squared distance from a sample to its class's mean, on the scales of RIDG's losses."""
-    members = (labels == labels.unique()[:, None]).to(features.dtype)
-    offsets = features - members.T @ (members @ features / members.sum(1, keepdim=True))
+    in_class = (labels == labels.unique()[:, None]).to(features.dtype)
+    offsets = features - in_class.T @ (in_class @ features / in_class.sum(1, keepdim=True))
     variance = offsets.square().mean(0)
     return {
         "rationale": (weights.square().mean(0) @ variance).item(),

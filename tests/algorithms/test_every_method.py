@@ -7,16 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 
+from dgcli import open_run
 from dgcli.algorithms.registry import algorithms
+from dgcli.config.recipe import Defaults, resolve
+from dgcli.config.request import Request
 from dgcli.inference.evaluate import evaluate
 from dgcli.inference.model import TrainedModel
 from dgcli.inference.predict import predict
 from dgcli.runs.datasets import open_dataset
-from dgcli.runs.folder import Run
-from dgcli.runs.recipe import resolve
-from dgcli.runs.request import Request
+from dgcli.runs.folder import RunFolder
 from dgcli.training import results
-from dgcli.training.job import Job
+from dgcli.training.setup import TrainingSetup
 from dgcli.training.train import train
 from tests.support.clip import tiny_clip
 from tests.support.toy import toy_dataset
@@ -71,8 +72,8 @@ def test_learns_with_its_defaults_and_reloads_to_the_same_predictions(algo, toy,
     assert result["validation_accuracy"] > 0.75
     assert result["test_accuracy"] > 0.75
 
-    assert torch.equal(TrainedModel(Run(Path("run")), "cpu").network(live["inputs"]), live["logits"])
-    assert evaluate(Run(Path("run")), device="cpu")["domains"]["mid"]["confusion"] == result["test"]["mid"]["confusion"]
+    assert torch.equal(TrainedModel(RunFolder(Path("run")), "cpu").network(live["inputs"]), live["logits"])
+    assert evaluate("run", device="cpu")["domains"]["mid"]["confusion"] == result["test"]["mid"]["confusion"]
 
 
 @pytest.mark.parametrize("algo", METHODS)
@@ -81,14 +82,16 @@ def test_stopped_and_resumed_equals_straight_through(algo, toy):
     train(request, out=Path("straight"), device="cpu")
     with pytest.raises(KeyboardInterrupt):
         train(request, out=Path("stopped"), device="cpu", on_progress=lambda done, _: done == 3 and interrupt())
-    assert Run(Path("stopped")).checkpoint_file.exists()
+    assert RunFolder(Path("stopped")).checkpoint_file.exists()
     steps = []
     train(request, out=Path("stopped"), device="cpu", workers=2, on_progress=lambda done, _: steps.append(done))
 
-    straight, stopped = Run(Path("straight")), Run(Path("stopped"))
+    straight, stopped = RunFolder(Path("straight")), RunFolder(Path("stopped"))
     assert steps[0] == 5
     assert stopped.model_file.read_bytes() == straight.model_file.read_bytes()
-    assert [{**line, "seconds": 0} for line in stopped.log()] == [{**line, "seconds": 0} for line in straight.log()]
+    assert [{**dict(line), "seconds": 0} for line in stopped.log()] == [
+        {**dict(line), "seconds": 0} for line in straight.log()
+    ]
     assert not stopped.checkpoint_file.exists()
 
 
@@ -101,10 +104,10 @@ def test_runs_in_bfloat16(algo, toy):
     request = request_for(algo, toy, 6, **early_schedule(algo))
     train(request, out=Path("full"), device="cpu")
     train(replace(request, overrides={**request.overrides, "precision": "bfloat16"}), out=Path("half"), device="cpu")
-    full, half = (Run(Path(name)).log()[0]["losses"] for name in ("full", "half"))
+    full, half = (open_run(name).log()[0]["losses"] for name in ("full", "half"))
     assert half != full
     assert half == pytest.approx(full, rel=0.25, abs=0.1)
-    assert len(predict(Run(Path("half")), [Path(toy[0]).parents[1] / "toy-images/mid/red/00.png"], device="cpu")) == 1
+    assert len(predict("half", [Path(toy[0]).parents[1] / "toy-images/mid/red/00.png"], device="cpu")) == 1
 
 
 @pytest.mark.parametrize("algo", ["ridg", "mldg", "cgd", "dann", "sagnet", "fish"])
@@ -119,18 +122,18 @@ def test_learns_in_float16_with_loss_scaling(algo, toy):
 def test_learns_on_cuda(algo, precision, toy):
     result = train(request_for(algo, toy, 60, precision=precision, eval_every=20), out=Path("run"), device="cuda")
     assert result["validation_accuracy"] > 0.75
-    assert evaluate(Run(Path("run")), device="cpu")["test_accuracy"] > 0.7
+    assert evaluate("run", device="cpu")["test_accuracy"] > 0.7
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("algo", METHODS)
-def test_a_step_and_its_batch_never_wait_for_the_card(algo, toy):
+def test_a_step_and_its_batch_never_wait_for_the_gpu(algo, toy):
     request, dataset = request_for(algo, toy, 8, **early_schedule(algo)), open_dataset(toy[0])
-    job = Job(resolve(request, dataset, gpu=True), dataset, torch.device("cuda", 0))
-    job.learner.update(job.batch(0))
+    setup = TrainingSetup(resolve(request, dataset, Defaults("demo", "float32")), dataset, torch.device("cuda", 0))
+    setup.learner.update(setup.batch(0))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        reports = [job.learner.update(job.batch(step)) for step in range(1, 4)]
+        reports = [setup.learner.update(setup.batch(step)) for step in range(1, 4)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(value.isfinite() for report in reports for value in report.values())

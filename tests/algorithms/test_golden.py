@@ -9,8 +9,8 @@ from torch import nn
 
 from dgcli.algorithms.methods.mixstyle import mix_styles
 from dgcli.algorithms.methods.swad import find_valley
-from dgcli.runs.recipe import resolve
-from dgcli.runs.request import Request
+from dgcli.config.recipe import resolve
+from dgcli.config.request import Request
 from tests.support.learners import (
     ConvFeaturizer,
     LinearFeaturizer,
@@ -165,7 +165,7 @@ def test_golden_hyperparameters():
 
 
 def test_golden_run_seeds():
-    for job in golden("hparams")["sweep_jobs"]:
-        targets = tuple(f"d{position}" for position in job["test_envs"])
-        request = Request(job["algorithm"], targets=targets, draw=job["hparams_seed"], trial=job["trial_seed"])
-        assert resolve(request, benchmark(job["dataset"]), gpu=True).seed == job["seed"]
+    for setup in golden("hparams")["sweep_jobs"]:
+        targets = tuple(f"d{position}" for position in setup["test_envs"])
+        request = Request(setup["algorithm"], targets=targets, draw=setup["hparams_seed"], trial=setup["trial_seed"])
+        assert resolve(request, benchmark(setup["dataset"]), gpu=True).seed == setup["seed"]

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from dgcli.algorithms import grounding
 from dgcli.algorithms.draws import Draws
 from dgcli.data.texts import END, Corpus, Vocabulary, words_of
-from dgcli.models.explainer import Explainer, Sentences
-from dgcli.models.explainer_losses import reinforce, sentence_class_loss, word_loss
+from dgcli.models.captioning.explainer import Explainer, Sentences
+from dgcli.models.captioning.losses import reinforce, sentence_class_loss, word_loss
 from tests.support.learners import LinearFeaturizer, assert_close, listed_dataset, make_batch, make_learner
 
 CAPTIONS = [["A red bird."], ["small blue bird with a tail"], ["a blue bird"], ["Red!"]]

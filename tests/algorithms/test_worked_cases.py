@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from builders.base.errors import UserError
 from dgcli.algorithms import registry
 from dgcli.algorithms.draws import Draws
 from dgcli.algorithms.methods import mixstyle, ridg
-from dgcli.models import devices
+from dgcli.core import devices
+from dgcli.core.errors import UserError
 from dgcli.models.backbones import load_backbone
 from tests.support.learners import LinearFeaturizer, Recorded, assert_close, listed_dataset, make_batch, make_learner
 
@@ -60,7 +60,7 @@ def test_ridg_ablations_equal_the_full_tensor_in_value_and_gradient(invariant, c
         ours = sum(loss.value for loss in learner.methods[0].losses(out).values())
         assert_close(ours, expected, 1e-12)
         both = (
-            learner.optimisation.gradients(loss, list(network.parameters()), retain=True) for loss in (ours, expected)
+            learner.optimization.gradients(loss, list(network.parameters()), retain=True) for loss in (ours, expected)
         )
         for pair in zip(*both, strict=True):
             assert_close(*pair, 1e-12)

@@ -7,9 +7,9 @@ import sys
 import tempfile
 import time
 
-from builders.base.places import usable_cores
-from builders.base.progress import errors
-from dgcli.models import devices
+from dgcli.core import devices
+from dgcli.core.log import logger
+from dgcli.core.process import keep_freed_memory, usable_cores
 
 # Those that use a card come first, in case its time runs out.
 TOPICS = ("training", "methods", "styling", "commands", "scoring", "report", "indexing")
@@ -18,7 +18,9 @@ TOPICS = ("training", "methods", "styling", "commands", "scoring", "report", "in
 def main(topics):
     if unknown := set(topics) - set(TOPICS):
         sys.exit(f"Unknown topic {unknown.pop()}. Choose from: {', '.join(TOPICS)}.")
-    errors.quiet, started = True, time.perf_counter()
+    logger.setLevel("ERROR")
+    keep_freed_memory()
+    started = time.perf_counter()
     print(f"{platform.machine()}, {usable_cores()} cores; {devices.describe(devices.find_device('auto'))}\n")
     print("| Work | dgcli | Baseline | Ratio | Target |\n|---|---|---|---|---|")
     for topic in topics:

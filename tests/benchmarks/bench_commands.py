@@ -4,11 +4,11 @@ import itertools
 import shlex
 import sys
 
-from builders.base.hardware import one_core_per_call
-from builders.base.places import data_dir
 from builders.options import Options
 from builders.prepare import prepare
-from dgcli.runs.request import Request
+from dgcli.config.request import Request
+from dgcli.core.devices import one_core_per_call
+from dgcli.core.paths import data_dir
 from dgcli.training.train import train
 from tests.benchmarks.many_files import make_tree
 from tests.benchmarks.rows import Row

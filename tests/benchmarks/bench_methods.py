@@ -7,16 +7,16 @@ import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
-from builders.base.places import runs_dir
-from dgcli.algorithms.base import Batch, Task
+from dgcli.algorithms.base import Batch
 from dgcli.algorithms.draws import Draws
 from dgcli.algorithms.learner import Learner
 from dgcli.algorithms.registry import parse
+from dgcli.config.recipe import Defaults, resolve
+from dgcli.core.paths import runs_dir
 from dgcli.models.network import Architecture, Network
 from dgcli.models.tensors import snapshot
-from dgcli.runs.recipe import resolve
 from dgcli.training.checkpoint import Checkpoints
-from dgcli.training.job import Job
+from dgcli.training.setup import TrainingSetup
 from tests.benchmarks.baseline import full_rationale_loss
 from tests.benchmarks.pacs_like import pacs_like
 from tests.benchmarks.rows import Row
@@ -26,7 +26,7 @@ from tests.benchmarks.timing import DEVICES, seconds, step_seconds, untrained
 def head_update(algo, classes, device):
     """A step on ResNet-50's features alone: the backbone's part is common, and its noise would hide the rest."""
     network = Network(nn.PReLU(), Architecture(classes, 2048)).to(device)
-    learner = Learner(network, parse(algo), {}, Task(None, [], None))
+    learner = Learner(network, parse(algo), {}, None)
     labels = np.random.default_rng(0).integers(classes, size=96)
     batch = Batch(
         torch.rand(96, 2048, device=device), torch.tensor(labels, device=device), labels, labels, [0], Draws(0, 0)
@@ -72,13 +72,13 @@ def ridg_rows(classes, erm_step, device):
 
 
 def checkpoint_row(dataset):
-    job = Job(
-        resolve(untrained("ridg", dataset, "resnet50", "cpu", image_size=32), dataset, gpu=False),
+    setup = TrainingSetup(
+        resolve(untrained("ridg", dataset, "resnet50", "cpu", image_size=32), dataset, Defaults("domainbed", "float32")),
         dataset,
         torch.device("cpu"),
     )
-    job.learner.update(job.batch(0))
-    state = {"learner": job.learner.state_dict(), "best": snapshot(job.network.state_dict())}
+    setup.learner.update(setup.batch(0))
+    state = {"learner": setup.learner.state_dict(), "best": snapshot(setup.network.state_dict())}
     taken = seconds(lambda: Checkpoints(runs_dir() / "checkpoint.pt").save(state), 1)
     return Row("Checkpoint, ResNet-50", f"{taken:.2f} s", "every 120 s", f"{taken / 120:.1%}", "under 5%")
 

@@ -10,7 +10,7 @@ from pycocoevalcap.meteor.meteor import Meteor
 from pycocoevalcap.rouge.rouge import Rouge
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
-from builders.captions import clean_caption
+from dgcli.dataset.captions import clean_caption
 from dgcli.scoring.metrics import score_sentences
 from tests.benchmarks.rows import Row
 from tests.support.needs import ROOT

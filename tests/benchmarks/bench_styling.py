@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from builders.base.hardware import one_core_per_call
-from builders.base.places import usable_cores
-from builders.base.threads import in_threads
 from builders.styles import weights
 from builders.styles.models import LABELS, Style
 from builders.styles.stylist import Stylist
+from dgcli.core.devices import one_core_per_call
+from dgcli.core.process import usable_cores
+from dgcli.core.threads import in_threads
 from tests.benchmarks.rows import Row
 from tests.support import birds
 from tests.support.needs import ROOT

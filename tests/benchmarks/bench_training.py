@@ -10,7 +10,7 @@ import time
 import timm  # noqa: F401 (like the baseline's imports, it stays outside the timing)
 import torch
 
-from dgcli.models.devices import fastest_precision
+from dgcli.core.devices import fastest_precision
 from dgcli.training.train import train
 from tests.benchmarks import baseline
 from tests.benchmarks.pacs_like import pacs_like

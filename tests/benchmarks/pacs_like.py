@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from builders.base.places import data_dir
 from builders.options import Options
 from builders.prepare import prepare
+from dgcli.core.paths import data_dir
 from tests.support.needs import ROOT
 
 REAL = ROOT.parent / "shared/data/PACS.zip"

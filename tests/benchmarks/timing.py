@@ -6,10 +6,10 @@ import time
 
 import torch
 
-from dgcli.models import devices
-from dgcli.runs.recipe import resolve
-from dgcli.runs.request import Request
-from dgcli.training.job import Job
+from dgcli.config.recipe import Defaults, resolve
+from dgcli.config.request import Request
+from dgcli.core import devices
+from dgcli.training.setup import TrainingSetup
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
@@ -49,6 +49,7 @@ def untrained(algo, dataset, backbone, device, *, steps=None, image_size=None, *
 
 def step_seconds(request, dataset, device):
     """One update on a batch that is already on the device."""
-    job = Job(resolve(request, dataset, gpu=device != "cpu"), dataset, devices.choose_device(device))
-    batch, burst = job.batch(0), 1 if device == "cpu" else 10
-    return seconds(lambda: [job.learner.update(batch) for _ in range(burst)], 2) / burst
+    where = devices.choose_device(device)
+    setup = TrainingSetup(resolve(request, dataset, Defaults("domainbed", devices.fastest_precision(where))), dataset, where)
+    batch, burst = setup.batch(0), 1 if device == "cpu" else 10
+    return seconds(lambda: [setup.learner.update(batch) for _ in range(burst)], 2) / burst

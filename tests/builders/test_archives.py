@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from builders.archives import INDEX, is_archive, unpack
-from builders.base import limits
-from builders.base.errors import UserError
-from builders.download import Source, fetch
+from builders.fetch.archives import INDEX, is_archive, unpack
+from builders.fetch.download import Source, fetch
+from dgcli.core import limits
+from dgcli.core.errors import UserError
 from tests.support.server import Server
 
 FILES = {f"root/{name}": random.Random(name).randbytes(3000) for name in ("a/1.jpg", "a/2.jpg", "b c/é.png")}

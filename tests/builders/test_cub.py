@@ -13,14 +13,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from builders import download, manifest
-from builders.base.errors import UserError
-from builders.base.files import file_digest
 from builders.cub import build, inputs, original, release
 from builders.cub.birds import SPLITS
 from builders.cub.store import Store, inspect
-from builders.fingerprint import check_unchanged
+from builders.fetch import download
 from builders.styles import weights
+from dgcli.core.errors import UserError
+from dgcli.core.files import file_digest
+from dgcli.dataset import manifest
+from dgcli.dataset.fingerprint import check_unchanged
 from tests.support import birds
 from tests.support.cli import command_line, dgcli
 from tests.support.needs import shared

@@ -6,11 +6,11 @@ from random import Random
 import numpy as np
 import pytest
 
-from builders import manifest
 from builders.demo import dataset as demo
 from builders.demo.figure import OVERSAMPLING, Part, draw_parts
 from builders.demo.looks import LOOKS, colour_in
 from builders.demo.species import COLOURS, SPECIES, describe, hatch
+from dgcli.dataset import manifest
 from tests.support.cli import dgcli
 
 PARTS = {"crown": Part.CROWN, "crest": Part.CROWN, "wings": Part.WING, "belly": Part.BELLY, "back": Part.BACK}

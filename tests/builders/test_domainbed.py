@@ -9,11 +9,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from builders import manifest
 from builders.domainbed import build
 from builders.domainbed.benchmark import benchmark_of
-from builders.download import Source
-from builders.published import compare_counts
+from builders.fetch.download import Source
+from builders.fetch.published import compare_counts
+from dgcli.dataset import manifest
 from tests.support import miniatures, needs
 from tests.support.cli import dgcli
 from tests.support.miniatures import CLASSES, DOMAINS, domain_files, pack, write

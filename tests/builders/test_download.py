@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from builders import transfer
-from builders.base.errors import DgcliError, UserError
-from builders.download import Source, downloads_dir, fetch, origin, with_urls
+from builders.fetch import transfer
+from builders.fetch.download import Source, downloads_dir, fetch, origin, with_urls
+from dgcli.core.errors import DgcliError, UserError
 from tests.support.server import Server
 
 CONTENT = random.Random(0).randbytes(1 << 20)

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from builders.base.errors import UserError
-from builders.captions import clean_caption, read_caption_file
-from builders.text import read_text
+from dgcli.core.errors import UserError
+from dgcli.core.text import read_text
+from dgcli.dataset.captions import clean_caption, read_caption_file
 from tests.support.own_data import CLASSES, PATHS, SAVED_FORMS, load, make_images, prepare, prepared, refusal, write
 
 CAPTIONS = {path: [f'Un "émeu", très près; n° {number}', "Two."] for number, path in enumerate(PATHS)}

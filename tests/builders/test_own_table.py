@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from builders.base.errors import UserError
 from builders.own.table import read_table
+from dgcli.core.errors import UserError
 from tests.support.own_data import PATHS, SAVED_FORMS, load, make_images, prepare, prepared, refusal, write
 
 ROWS = [["path", "label", "domain"], *([f"images/{path}", *path.split("/")[1::-1]] for path in PATHS)]

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from builders.fingerprint import check_unchanged
-from builders.manifest import Dataset, Samples
-from builders.summary import Summary
+from builders.index.summary import Summary
+from dgcli.dataset.fingerprint import check_unchanged
+from dgcli.dataset.manifest import Dataset, Samples
 from tests.support.cli import command_line, dgcli, dgcli_process
 from tests.support.own_data import CLASSES, PATHS, encoded, load, make_images, noise, prepare, prepared, refusal, write
 

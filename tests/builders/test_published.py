@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from builders import manifest
+from dgcli.dataset import manifest
 from tests.support import miniatures
 from tests.support.cli import dgcli
 from tests.support.server import Server

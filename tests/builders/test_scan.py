@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from builders.scan import scan
+from builders.index.scan import scan
 from tests.support import needs
 from tests.support.own_data import CLASSES, PATHS, load, make_images, prepare, prepared, refusal, write
 

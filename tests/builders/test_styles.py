@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from builders.base.errors import UserError
-from builders.base.files import file_digest
 from builders.styles import cyclegan, wct, weights, whitebox
 from builders.styles.models import Style, read_painting
 from builders.styles.stylist import Stylist
+from dgcli.core.errors import UserError
+from dgcli.core.files import file_digest
 from tests.support import birds
 from tests.support.needs import shared
 

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from builders import manifest
 from builders.wilds import build
+from dgcli.dataset import manifest
 from tests.support.cli import dgcli
 from tests.support.miniatures import WILDS_FOLDERS, table, wilds_files, write
 

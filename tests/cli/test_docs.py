@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 import dgcli as package
-from dgcli import listing
+from dgcli import listing, open_run
 from dgcli.cli.main import COMMANDS
-from dgcli.runs.folder import open_run
 from tests.support.cli import dgcli, dgcli_process
 from tests.support.needs import ROOT, hub_model
 from tests.support.toy import FROZEN, toy_dataset, toy_folder

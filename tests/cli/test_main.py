@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from builders.base.files import locked
 from dgcli.algorithms import registry
 from dgcli.cli.main import COMMANDS
-from dgcli.runs import presets
-from dgcli.runs.recipe import default_preset, resolve
-from dgcli.runs.request import Request
-from dgcli.runs.values import all_fields
+from dgcli.config import presets
+from dgcli.config.recipe import default_preset, resolve
+from dgcli.config.request import Request
+from dgcli.config.values import all_fields
+from dgcli.core.files import locked
 from tests.support.cli import command_line, dgcli, dgcli_process
 from tests.support.learners import listed_dataset
 from tests.support.toy import FROZEN, toy_dataset, toy_folder

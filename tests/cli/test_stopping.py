@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from builders.manifest import load
+from dgcli.dataset.manifest import load
 from tests.support.cli import command_line, dgcli, dgcli_process
 from tests.support.sweeps import outcomes, running, wait_until
 from tests.support.toy import FINE_TUNE, FROZEN, toy_folder

@@ -8,9 +8,9 @@ from scipy import stats
 from torchvision import transforms
 from torchvision.transforms import functional as TF
 
-from dgcli.data.augment import finish, frame_batch, frame_one, recolour, recolour_each
-from dgcli.data.loader import ImageInputs, PackedInputs
-from dgcli.data.views import Preprocessing, Views
+from dgcli.data.augment import crop_and_resize_batch, crop_and_resize_one, finish, recolour, recolour_each
+from dgcli.data.loader import CachedImageInputs, ImageInputs
+from dgcli.data.transforms import Preprocessing, TransformDraws
 from tests.support.toy import toy_dataset
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -21,8 +21,8 @@ def preprocessing(transform="domainbed", size=32):
     return Preprocessing(size, transform, (0.5, 0.4, 0.3), (0.2, 0.3, 0.4))
 
 
-def views(count, transform="domainbed", size=32, seed=0):
-    return Views(preprocessing(transform, size), count, np.random.default_rng(seed))
+def draws(count, transform="domainbed", size=32, seed=0):
+    return TransformDraws(preprocessing(transform, size), count, np.random.default_rng(seed))
 
 
 def pictures(count, width=70, height=50):
@@ -31,26 +31,36 @@ def pictures(count, width=70, height=50):
 
 
 def test_framing_on_the_host_equals_torchvision():
-    drawn = views(20)
+    drawn = draws(20)
     for row, image in enumerate(pictures(20)):
         left, top, right, bottom = drawn.box(row, *image.size)
         expected = TF.resized_crop(image, top, left, bottom - top, right - left, [32, 32])
-        assert np.array_equal(frame_one(image, drawn, row), TF.hflip(expected) if drawn.flip[row] else expected)
+        assert np.array_equal(
+            crop_and_resize_one(image, drawn, row), TF.hflip(expected) if drawn.flip[row] else expected
+        )
 
 
 def test_the_centre_crop_is_within_one_level_of_resizing_then_cropping():
     for image in (*pictures(2, 90, 61), *pictures(2, 40, 77)):
         expected = np.asarray(TF.center_crop(TF.resize(image, 32), 28), int)
-        assert np.abs(frame_one(image, Views(preprocessing("crop", 28), 1, None), 0) - expected).max() <= 1
+        assert (
+            np.abs(crop_and_resize_one(image, TransformDraws(preprocessing("crop", 28), 1, None), 0) - expected).max()
+            <= 1
+        )
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("size", [16, 64])
 @pytest.mark.parametrize("transform", ["domainbed", "crop", "resize", "rxrx1"])
 def test_batched_framing_is_within_one_level_of_pillow(transform, size, device):
-    images, drawn = pictures(12), views(12, transform, size)
-    batched = frame_batch(torch.from_numpy(np.stack(images)).to(device), drawn).permute(0, 2, 3, 1).cpu().numpy()
-    assert np.abs(batched - np.stack([frame_one(image, drawn, row) for row, image in enumerate(images)])).max() <= 1
+    images, drawn = pictures(12), draws(12, transform, size)
+    batched = (
+        crop_and_resize_batch(torch.from_numpy(np.stack(images)).to(device), drawn).permute(0, 2, 3, 1).cpu().numpy()
+    )
+    assert (
+        np.abs(batched - np.stack([crop_and_resize_one(image, drawn, row) for row, image in enumerate(images)])).max()
+        <= 1
+    )
 
 
 def jittered(image, colours, row):
@@ -62,7 +72,7 @@ def jittered(image, colours, row):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("function", [recolour, recolour_each])
 def test_colour_jitter_matches_torchvision(function, device):
-    images, colours = pictures(40), views(40).colours
+    images, colours = pictures(40), draws(40).colours
     tensors = torch.stack([TF.to_tensor(image) for image in images])
     ours = function(tensors.clone().to(device), colours).cpu()
     on_tensors = torch.stack([jittered(tensor, colours, row) for row, tensor in enumerate(tensors)])
@@ -77,14 +87,14 @@ def test_crops_are_distributed_as_torchvisions(size):
     torch.manual_seed(0)
     count, image = 1500, Image.new("RGB", size)
     theirs = np.array([transforms.RandomResizedCrop.get_params(image, (0.7, 1), (3 / 4, 4 / 3)) for _ in range(count)])
-    drawn = views(count)
+    drawn = draws(count)
     left, top, right, bottom = np.array([drawn.box(row, *size) for row in range(count)]).T
     for ours, expected in zip((top, left, bottom - top, right - left), theirs.T, strict=True):
         assert stats.ks_2samp(ours, expected, method="asymp").pvalue > 0.001
 
 
 def test_each_image_draws_its_own_colours_from_torchvisions_ranges():
-    drawn, jitter = views(6000), transforms.ColorJitter(0.3, 0.3, 0.3, 0.3)
+    drawn, jitter = draws(6000), transforms.ColorJitter(0.3, 0.3, 0.3, 0.3)
     ranges = (jitter.brightness, jitter.contrast, jitter.saturation, jitter.hue)
     for factors, (low, high) in zip(drawn.colours.factors.T, ranges, strict=True):
         assert stats.kstest(factors, stats.uniform(low, high - low).cdf).pvalue > 0.001
@@ -95,11 +105,11 @@ def test_each_image_draws_its_own_colours_from_torchvisions_ranges():
 
 
 def test_normalisation_is_the_weights_own_and_per_image_for_rxrx1():
-    framed = torch.from_numpy(np.stack(pictures(2))).permute(0, 3, 1, 2).clone()
-    framed[1, 2] = 77
-    plain = finish(framed, Views(preprocessing(), 2, None), preprocessing())
-    assert torch.allclose(plain, TF.normalize(framed / 255, (0.5, 0.4, 0.3), (0.2, 0.3, 0.4)), atol=1e-6)
-    own = finish(framed, Views(preprocessing("rxrx1"), 2, None), preprocessing("rxrx1"))
+    cropped = torch.from_numpy(np.stack(pictures(2))).permute(0, 3, 1, 2).clone()
+    cropped[1, 2] = 77
+    plain = finish(cropped, TransformDraws(preprocessing(), 2, None), preprocessing())
+    assert torch.allclose(plain, TF.normalize(cropped / 255, (0.5, 0.4, 0.3), (0.2, 0.3, 0.4)), atol=1e-6)
+    own = finish(cropped, TransformDraws(preprocessing("rxrx1"), 2, None), preprocessing("rxrx1"))
     assert torch.allclose(own.mean((2, 3)), torch.zeros(2, 3), atol=1e-5)
     assert torch.allclose(own.std((2, 3)), torch.tensor([[1.0, 1, 1], [1, 1, 0]]), atol=1e-5)
 
@@ -108,10 +118,10 @@ def test_normalisation_is_the_weights_own_and_per_image_for_rxrx1():
 def test_the_native_pack_changes_no_pixel_and_the_resident_one_at_most_a_level(device):
     dataset, rows, shown, device = toy_dataset(), np.arange(5, 100, 7), preprocessing(size=24), torch.device(device)
     from_files = ImageInputs(dataset.image_path, dataset.decoding, shown, device, workers=1)
-    packed = PackedInputs(dataset, "native", rows, shown, device, workers=3)
-    drawn = views(len(rows), size=24)
+    packed = CachedImageInputs(dataset, "native", rows, shown, device, workers=3)
+    drawn = draws(len(rows), size=24)
     if device.type == "cpu":
         assert torch.equal(*(inputs.load(rows, np.random.default_rng(0)) for inputs in (from_files, packed)))
     packed.keep_on_device()
-    assert (packed.framed(rows, drawn) - from_files.framed(rows, drawn)).abs().max() <= 1
+    assert (packed.cropped(rows, drawn) - from_files.cropped(rows, drawn)).abs().max() <= 1
     assert torch.equal(packed.load(np.array([0, 119])), from_files.load(np.array([0, 119])))

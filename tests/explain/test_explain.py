@@ -14,7 +14,7 @@ from dgcli.explain.gallery import justification
 from dgcli.explain.heatmaps import heat_maps
 from dgcli.explain.quality import Judge, measure
 from dgcli.inference.model import TrainedModel
-from dgcli.runs.folder import Run
+from dgcli.runs.folder import RunFolder
 from dgcli.training.validation import centre_distances
 from tests.support.browser import opened
 from tests.support.cli import dgcli
@@ -25,7 +25,7 @@ ODD = "<b>&_%$[red]=1+1"
 
 
 def train(*flags, base=FROZEN, steps=40):
-    return Run(
+    return RunFolder(
         Path(dgcli("train", *base, "--steps", steps, "--set", f"eval_every={steps - 1}", *flags, "--json").json["run"])
     )
 
@@ -39,7 +39,7 @@ def test_a_run_without_a_generator_gets_one_that_is_kept_and_scored():
     assert "Fitting a sentence generator" in first.err
     assert set(result["scores"]) == {"BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "ROUGE-L", "CIDEr-D"}
     assert all(result["scores"][name] > value for name, value in result["constant_baseline"].items())
-    assert result["sentence_accuracy"] == result["accuracy"] == run.result()["test_accuracy"]
+    assert result["sentence_accuracy"] == result["accuracy"] == run.result().test_accuracy
     assert (result["human_accuracy"], result["images"]) == (1, 24)
     captions = json.loads(Path(result["results"]).read_text(encoding="utf-8"))
     assert all(entry["prediction"] in entry["caption"].split() for entry in captions)

@@ -12,7 +12,7 @@ from dgcli.explain.heatmaps import heat_maps
 from dgcli.inference.model import TrainedModel
 from dgcli.models import text_encoders
 from dgcli.models.backbones import load_backbone, rebuild_backbone
-from dgcli.runs.folder import Run
+from dgcli.runs.folder import RunFolder
 from tests.support.cli import dgcli, dgcli_process
 from tests.support.clip import tiny_clip
 from tests.support.needs import hub_model
@@ -33,7 +33,7 @@ def train(backbone, *flags, size=32, status=0):
         "precision=float32",
     )
     done = dgcli("train", "--backbone", backbone, "--image-size", size, *small, "--out", "run", *flags, status=status)
-    return done if status else TrainedModel(Run(Path("run")), "cpu")
+    return done if status else TrainedModel(RunFolder(Path("run")), "cpu")
 
 
 def timm_file():

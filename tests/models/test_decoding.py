@@ -3,9 +3,9 @@ import itertools
 import torch
 
 from dgcli.data.texts import END, UNKNOWN, Vocabulary
-from dgcli.models import decoding
-from dgcli.models.decoding import Decoding, decode
-from dgcli.models.explainer import Explainer, Sentences
+from dgcli.models.captioning import beam_search as decoding
+from dgcli.models.captioning.beam_search import BeamOptions, decode
+from dgcli.models.captioning.explainer import Explainer, Sentences
 
 WORDS = ("<end>", "<unknown>", "a", "b", "c")
 
@@ -20,7 +20,7 @@ def explainer_and_inputs(count=6):
 
 def test_greedy_takes_the_likeliest_word_each_time():
     explainer, features, labels = explainer_and_inputs()
-    for row, sentence in enumerate(decode(explainer, features, labels, Decoding())):
+    for row, sentence in enumerate(decode(explainer, features, labels, BeamOptions())):
         condition = explainer.condition(explainer.projection(features[[row]]), labels[[row]])
         (word, state), words = explainer.start(condition), []
         while len(words) < 80 and (not words or words[-1] != END):
@@ -37,7 +37,7 @@ def test_a_beam_wide_enough_finds_the_best_sentence_with_and_without_reranking(m
     every = Sentences(torch.tensor([row + [END] * (3 - len(row)) for row in rows]), torch.tensor(list(map(len, rows))))
     found = {}
     for rerank in (0, 30):
-        found[rerank] = decode(explainer, features, labels, Decoding(beam=50, rerank=rerank))
+        found[rerank] = decode(explainer, features, labels, BeamOptions(beam=50, rerank=rerank))
         for row, sentence in enumerate(found[rerank]):
             condition = explainer.condition(explainer.projection(features[[row]]), labels[[row]]).expand(len(rows), -1)
             merit = explainer.read(every, condition)[0].sum(1) / every.lengths
@@ -49,8 +49,8 @@ def test_a_beam_wide_enough_finds_the_best_sentence_with_and_without_reranking(m
 def test_repeats_are_blocked_on_request():
     explainer, features, labels = explainer_and_inputs(1)
     explainer.output.bias.data = torch.tensor([-50.0, 90, 60, 30, 0])
-    assert decode(explainer, features, labels, Decoding()) == [" ".join("a" * 80)]
-    words = decode(explainer, features, labels, Decoding(beam=3, block_repeats=True))[0].split()
+    assert decode(explainer, features, labels, BeamOptions()) == [" ".join("a" * 80)]
+    words = decode(explainer, features, labels, BeamOptions(beam=3, block_repeats=True))[0].split()
     # Three words can only go round, and the sixth would repeat the first three.
     assert sorted(words[:3]) == ["a", "b", "c"]
     assert words[3:] == words[:2]

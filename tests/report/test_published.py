@@ -3,7 +3,7 @@ import statistics
 
 import pytest
 
-from dgcli.report.published import published_tables
+from dgcli.report.analysis.published import published_tables
 from dgcli.report.statistics import Cell, score_against
 from tests.support.cli import dgcli
 from tests.support.needs import shared

@@ -4,7 +4,7 @@ import statistics
 
 import pytest
 
-from dgcli.report.selection import winners
+from dgcli.report.analysis.selection import winners
 from tests.support.cli import dgcli
 from tests.support.needs import shared
 from tests.support.written_runs import CUB, PACS, dataset, log_line, write_domainbed, write_run

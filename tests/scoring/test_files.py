@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from builders.base.errors import UserError
+from dgcli.core.errors import UserError
 from dgcli.scoring.files import read_pair
 from tests.support.cli import dgcli
 

@@ -10,7 +10,7 @@ from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 
-from builders.base.errors import UserError
+from dgcli.core.errors import UserError
 from dgcli.scoring import java
 from dgcli.scoring.meteor import _letter_runs, meteor_running
 from dgcli.scoring.metrics import score_sentences

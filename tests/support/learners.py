@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from builders.manifest import Dataset, Samples
 from dgcli.algorithms import registry
-from dgcli.algorithms.base import Batch, Task
+from dgcli.algorithms.base import Batch
 from dgcli.algorithms.draws import Draws
 from dgcli.algorithms.hparams import build
 from dgcli.algorithms.learner import Learner
+from dgcli.algorithms.sources import Sources
+from dgcli.dataset.manifest import Dataset, Samples
 from dgcli.models.network import Architecture, Network
 
 
@@ -72,7 +73,7 @@ def make_learner(algo, hparams, featurizer, features, dataset, input_shape, *, a
     if adjust:
         adjust(network)
     pools = list(np.arange(len(dataset.samples)).reshape(len(dataset.domains), -1))
-    return Learner(network.double(), methods, hparams, Task(dataset, pools, torch.zeros(2, *input_shape).double()))
+    return Learner(network.double(), methods, hparams, Sources.of(dataset, pools, tuple(input_shape)))
 
 
 def make_batch(x, y, draws=None, domains=None):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from builders import manifest
+from dgcli.dataset import manifest
 from tests.support.cli import dgcli
 
 DOMAINS = ("art", "photo")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import psutil
 
-from builders import manifest
-from builders.manifest import Dataset, Samples
+from dgcli.dataset import manifest
+from dgcli.dataset.manifest import Dataset, Samples
 from dgcli.runs.folder import runs_under
 
 QUICK = {"backbone": "tiny-cnn", "frozen": True, "image_size": 32, "steps": 20, "preset": "laptop"}
@@ -19,10 +19,10 @@ class Inline:
     def __init__(self, gpu=False, after_each=lambda: None):
         self.gpu, self.after_each, self.performed = gpu, after_each, []
 
-    def execute(self, folder, tasks, board, *, frozen):
+    def execute(self, folder, tasks, status, *, frozen):
         for task in tasks:
             task.perform("cpu", 0)
-            board.end(task, task.failure())
+            status.end(task, task.failure())
             self.performed.append(task.name)
             self.after_each()
 
@@ -47,7 +47,7 @@ def outcomes(folder):
     """All that a sweep's runs found, without the times."""
     found = {}
     for run in runs_under(Path(folder)):
-        result, *log = ({**entry, "seconds": None} for entry in (run.result(), *run.log()))
+        result, *log = ({**dict(entry), "seconds": None} for entry in (run.result(), *run.log()))
         found[run.path.relative_to(folder).as_posix()] = result, log, run.model_file.exists() and weights(run)
     return found
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from dgcli.runs.folder import EXPLANATION_FORMAT, LOG_FORMAT, RESULT_FORMAT, RUN_FORMAT, Run
-from dgcli.runs.request import Request
+from dgcli.config.request import Request
+from dgcli.runs.folder import RunFolder
+from dgcli.runs.records import EXPLANATION_FORMAT, LOG_FORMAT, RESULT_FORMAT, RUN_FORMAT
 
 
 def dataset(name="pacs", **changes):
@@ -101,14 +102,14 @@ def write_run(
         "command": f"dgcli train --algo {algorithm} --trial {trial} --draw {draw}",
     } | (record or {})
     name = f"{len(targets)}-{trial}-{draw}-{zlib.crc32(json.dumps(content).encode()):08x}-{content['seed']}"
-    run = Run(Path(root, folder or name))
-    _write(run.record_file, RUN_FORMAT.dumps(content))
+    run = RunFolder(Path(root, folder or name))
+    _write(run.record_file, RUN_FORMAT.format.dumps(content))
     if log:
-        _write(run.log_file, "".join(LOG_FORMAT.dumps(line, indent=None) + "\n" for line in log))
+        _write(run.log_file, "".join(LOG_FORMAT.format.dumps(line, indent=None) + "\n" for line in log))
     if status is not None:
         scores = {name: _scores(test[name] if isinstance(test, dict) else test, data) for name in targets}
         ended = _done(validation, scores) if status == "done" else {"status": status, "error": "The loss was nan."}
-        _write(run.result_file, RESULT_FORMAT.dumps(ended | (result or {})))
+        _write(run.result_file, RESULT_FORMAT.format.dumps(ended | (result or {})))
     return run
 
 
@@ -152,7 +153,7 @@ def write_explanation(run, cider=40.0, label="dog", sentence="this bird has a re
     names = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "ROUGE-L", "CIDEr-D")
     summary = {
         "images": 10,
-        "domains": run.record["targets"],
+        "domains": run.record.targets,
         "limit": None,
         "scores": dict(zip(names, (90.0, 75.0, 60.0, 48.5, 31.5, 61.5, cider), strict=True)),
         "constant_sentence": "this bird is grey",

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from builders import manifest
-from builders.base.errors import UserError
-from dgcli.runs.recipe import resolve
+from dgcli.config.recipe import Defaults, resolve
+from dgcli.core.errors import UserError
+from dgcli.dataset import manifest
 from dgcli.sweep.files import shipped
 from dgcli.sweep.spec import Spec
-from dgcli.sweep.sweep import sweep
+from dgcli.sweep.sweep import run_sweep
 from tests.support import needs
 from tests.support.cli import dgcli
 from tests.support.sweeps import Inline, listed_dataset
@@ -29,7 +29,7 @@ def jobs(file=None, **flags):
     if file and "=" in file:
         Path("mine.toml").write_text(file, encoding="utf-8")
         file = "mine.toml"
-    return sweep(Spec(**flags), file=file, executor=Inline(gpu=True), dry_run=True).jobs
+    return run_sweep(Spec(**flags), file=file, executor=Inline(gpu=True), dry_run=True).jobs
 
 
 def rows(*arguments, **flags):
@@ -47,7 +47,15 @@ def test_golden_jobs_and_seeds_of_a_domainbed_sweep():
     for job in jobs(algo=sorted({case[0] for case in expected}), draws=2, trials=2, selection="leave-one-out"):
         request = job.request
         held_out = [DOMAINS.index(name) for name in request.targets]
-        found.append((request.algo, held_out, request.draw, request.trial, resolve(request, dataset, gpu=True).seed))
+        found.append(
+            (
+                request.algo,
+                held_out,
+                request.draw,
+                request.trial,
+                resolve(request, dataset, Defaults("demo")).seed,
+            )
+        )
     assert sorted(found) == sorted(expected)
 
 

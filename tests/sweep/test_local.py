@@ -12,7 +12,7 @@ import pytest
 from dgcli.sweep import local
 from dgcli.sweep.local import Local
 from dgcli.sweep.spec import Spec
-from dgcli.sweep.sweep import sweep
+from dgcli.sweep.sweep import run_sweep
 from tests.support.cli import command_line, dgcli
 from tests.support.sweeps import QUICK, QUICK_FLAGS, Inline, outcomes, running, wait_until
 from tests.support.toy import toy_dataset
@@ -54,8 +54,8 @@ def test_a_sweep_killed_half_way_leaves_no_worker_and_finishes_like_an_unbroken_
     assert children
     assert 1 <= count("result.json") < 4
     spec = Spec(**start.spec, draws=2, trials=2)
-    assert len(sweep(spec, executor=Inline()).done) == 4
-    sweep(spec, executor=Inline(), out=Path("unbroken"))
+    assert len(run_sweep(spec, executor=Inline()).done) == 4
+    run_sweep(spec, executor=Inline(), out=Path("unbroken"))
     assert outcomes(FOLDER) == outcomes("unbroken")
     resumed, unbroken = (dgcli("report", folder, "--json").json["rows"] for folder in (FOLDER, "unbroken"))
     assert [row["cells"] for row in resumed] == [row["cells"] for row in unbroken] != []
@@ -106,4 +106,4 @@ def test_workers_cover_the_visible_cards_or_the_cores(monkeypatch):
 
 @pytest.mark.cuda
 def test_two_jobs_share_a_card(start):
-    assert len(sweep(Spec(**start.spec, trials=2), executor=Local("cuda", 2)).done) == 2
+    assert len(run_sweep(Spec(**start.spec, trials=2), executor=Local("cuda", 2)).done) == 2

@@ -12,7 +12,7 @@ import submitit
 from dgcli.runs.folder import runs_under
 from dgcli.sweep.slurm import Slurm
 from dgcli.sweep.spec import Spec
-from dgcli.sweep.sweep import sweep
+from dgcli.sweep.sweep import run_sweep
 from tests.support.cli import command_line, dgcli
 from tests.support.sweeps import QUICK, Inline, outcomes, wait_until
 from tests.support.toy import toy_dataset
@@ -63,11 +63,11 @@ def test_a_preempted_job_resumes_and_a_second_command_follows_it():
 
     asked, executor = spec(trials=1), Preempting()
     with pytest.raises(KeyboardInterrupt):
-        sweep(asked, executor=executor)
+        run_sweep(asked, executor=executor)
     assert list(FOLDER.rglob("checkpoint.pt"))
-    assert len(sweep(asked, executor=executor).done) == 1
+    assert len(run_sweep(asked, executor=executor).done) == 1
     assert "Resuming" in output()
-    sweep(asked, executor=Inline(), out=Path("unbroken"))
+    run_sweep(asked, executor=Inline(), out=Path("unbroken"))
     assert outcomes(FOLDER) == outcomes("unbroken")
 
 
@@ -82,7 +82,7 @@ def test_jobs_go_in_as_the_queue_empties_and_a_vanished_one_is_a_failure(monkeyp
     monkeypatch.setattr("dgcli.sweep.slurm._LONGEST_POLL_SECONDS", 0)
     executor = Losing()
     executor.queue_size = 2
-    causes = list(sweep(spec(trials=3), executor=executor).failures.values())
+    causes = list(run_sweep(spec(trials=3), executor=executor).failures.values())
     assert arrays == [2, 1]
     assert [cause.split(" ended")[0] for cause in causes] == ["Slurm job 1_0", "Slurm job 1_1", "Slurm job 2_0"]
 
@@ -118,5 +118,5 @@ def test_a_real_slurm_runs_an_array_and_requeues_a_job():
     assert (second.json["done"], "Submitted" in second.err) == (4, False)
     assert (output().count("Requeued job"), output().count("Resuming")) == (1, 1)
     assert len([run for run in runs_under(FOLDER) if run.model_file.exists()]) == 2
-    sweep(asked, executor=Inline(), out=Path("unbroken"))
+    run_sweep(asked, executor=Inline(), out=Path("unbroken"))
     assert outcomes(FOLDER) == outcomes("unbroken")

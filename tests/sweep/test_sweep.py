@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from builders.base.errors import UserError
-from dgcli.report.selection import winners
+from dgcli.core.errors import UserError
+from dgcli.report.analysis.selection import winners
 from dgcli.runs.folder import runs_under
 from dgcli.runs.plan import read_plan
 from dgcli.sweep.spec import Spec
-from dgcli.sweep.sweep import sweep
+from dgcli.sweep.sweep import run_sweep
 from tests.support.cli import dgcli
 from tests.support.sweeps import QUICK, QUICK_FLAGS, Inline, outcomes
 from tests.support.toy import toy_dataset
@@ -23,7 +23,7 @@ def small():
 
     def run(executor=None, out=None, **flags):
         spec = Spec(**{**QUICK, "target": target, "trials": 1, **flags})
-        return sweep(spec, executor=executor or Inline(), out=out)
+        return run_sweep(spec, executor=executor or Inline(), out=out)
 
     run.target = target
     return run

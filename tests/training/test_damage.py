@@ -12,12 +12,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from builders.base.errors import UserError
+from dgcli.config.request import Request
+from dgcli.core.errors import UserError
 from dgcli.inference.model import TrainedModel
 from dgcli.models.saved import MODEL_FORMAT, load_model
 from dgcli.models.tensors import read_weights, write_weights
-from dgcli.runs.folder import LOG_FORMAT, RESULT_FORMAT, RUN_FORMAT, Run
-from dgcli.runs.request import Request
+from dgcli.runs.folder import RunFolder
+from dgcli.runs.records import LOG_FORMAT, RESULT_FORMAT, RUN_FORMAT
 from dgcli.training.checkpoint import Checkpoints
 from dgcli.training.train import train
 from tests.support.cli import dgcli
@@ -51,7 +52,7 @@ def stored(tmp_path_factory):
 
 def copy_of(stored, name):
     shutil.rmtree("run", ignore_errors=True)
-    return Run(Path(shutil.copytree(stored[0] / ("stopped" if name == "checkpoint.pt" else "done"), "run")))
+    return RunFolder(Path(shutil.copytree(stored[0] / ("stopped" if name == "checkpoint.pt" else "done"), "run")))
 
 
 def read_everything(run):

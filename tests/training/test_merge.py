@@ -5,7 +5,7 @@ import torch
 
 from dgcli.inference.model import TrainedModel
 from dgcli.models.saved import load_model, save_model
-from dgcli.runs.folder import Run
+from dgcli.runs.folder import RunFolder
 from tests.support.cli import dgcli
 from tests.support.toy import FINE_TUNE, FROZEN, toy_dataset
 
@@ -22,7 +22,7 @@ def members(base, *flags, rates=(1e-3, 2e-3, 3e-3)):
 
 
 def network(path):
-    return TrainedModel(Run(Path(path)), "cpu").network
+    return TrainedModel(RunFolder(Path(path)), "cpu").network
 
 
 @pytest.mark.parametrize("base", [FROZEN, FINE_TUNE], ids=["frozen", "tuned"])
@@ -39,7 +39,7 @@ def test_diwa_is_the_mean_of_the_weights_and_other_commands_read_it(base):
 
 def test_restricted_diwa_leaves_out_a_run_that_hurts():
     members(FROZEN, "--set", "init_seed=0", "--set", "optimizer=sgd", rates=(0.02, 0.03, 0.02))
-    spoilt = Run(Path("runs/m/2"))
+    spoilt = RunFolder(Path("runs/m/2"))
     network, card = load_model(spoilt.model_file)
     network.classifier.weight.data *= -50
     save_model(spoilt.model_file, network, card)

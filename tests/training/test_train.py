@@ -7,15 +7,17 @@ import pytest
 import torch
 from PIL import Image
 
-from builders import manifest
-from builders.fingerprint import check_unchanged
+from dgcli import open_run
 from dgcli.algorithms.learner import Learner
-from dgcli.runs import recipe
-from dgcli.runs.folder import Run
-from dgcli.runs.request import Request
-from dgcli.runs.settings import Settings
-from dgcli.training.job import Job
-from dgcli.training.loop import rate_factor
+from dgcli.config import recipe
+from dgcli.config.recipe import Defaults
+from dgcli.config.request import Request
+from dgcli.config.settings import Settings
+from dgcli.dataset import manifest
+from dgcli.dataset.fingerprint import check_unchanged
+from dgcli.runs.folder import RunFolder
+from dgcli.training.loop import learning_rate_factor
+from dgcli.training.setup import TrainingSetup
 from tests.support.cli import dgcli
 from tests.support.toy import FINE_TUNE, FROZEN, toy_dataset
 
@@ -30,7 +32,7 @@ def test_a_run_says_what_it_chose_and_ends_with_its_selected_step_and_score():
     done = dgcli("train", "--algo", "ridg", *FINE_TUNE, "--steps", 31, "--set", "eval_every=10")
     assert "RIDG on last: dark, dim, light -> mid" in done.err
     assert "Next: dgcli explain" in done.err
-    (run,) = map(Run, Path("runs").iterdir())
+    (run,) = map(open_run, Path("runs").iterdir())
     log, result = run.log(), run.result()
     assert [line["step"] for line in log] == [0, 10, 20, 30]
     assert not any("test" in line for line in log)
@@ -50,7 +52,7 @@ def test_the_same_command_reports_a_finished_run_and_the_stored_command_reproduc
     assert first.json["targets"] == ["light", "mid"]
     dgcli(*shlex.split(first.json["command"])[1:], "--out", "rerun", "--device", "cpu")
     assert Path("rerun/model.safetensors").read_bytes() == model.read_bytes()
-    record = Run(model.parent).record
+    record = open_run(model.parent).record
     assert {"settings", "hparams", "weights", "seed", "environment"} <= set(record)
     assert torch.__version__.startswith(record["environment"]["torch"])
 
@@ -61,7 +63,7 @@ def test_trials_differ_and_tracking_the_target_changes_nothing():
         train("--out", name, "--set", "augment_validation=true", *flags)
     a, tracked, other = (Path(name, "model.safetensors").read_bytes() for name in ("a", "tracked", "other"))
     assert a == tracked != other
-    assert all(set(line["test"]) == set(line["test_holdout"]) == {"mid"} for line in Run(Path("tracked")).log())
+    assert all(set(line["test"]) == set(line["test_holdout"]) == {"mid"} for line in open_run("tracked").log())
 
 
 def replace_target_with_noise(name):
@@ -157,7 +159,7 @@ def test_a_folder_with_other_settings_or_other_files_is_refused():
 
 def test_a_run_in_use_is_refused():
     toy_dataset()
-    with Run(Path("run")).claimed():
+    with RunFolder(Path("run")).claimed():
         assert "in use by another process" in train("--out", "run", status=2).err
 
 
@@ -179,7 +181,7 @@ def test_a_loss_that_runs_away_stops_the_run_with_its_cause():
     toy_dataset()
     flags = ("--out", "run", "--set", "lr=1e30", "--set", "optimizer=sgd")
     assert "Lower lr" in train(*flags, status=1).err
-    assert Run(Path("run")).result()["status"] == "failed"
+    assert open_run("run").result()["status"] == "failed"
     assert "failed" in train(*flags, status=1).err
     assert "has no model" in dgcli("evaluate", "run", status=2).err
 
@@ -203,14 +205,14 @@ def test_checkpointed_activations_and_the_pack_change_no_weight():
     for name, setting in variants.items():
         train("--out", name, "--set", setting, "--set", "freeze_bn=true")
     assert len({Path(name, "model.safetensors").read_bytes() for name in variants}) == 1
-    assert [Run(Path(name)).record["settings"]["pack"] for name in variants] == ["none", "native", "native"]
+    assert [open_run(name).record.settings["pack"] for name in variants] == ["none", "native", "native"]
 
 
 def test_batches_made_ahead_are_the_same_batches():
     dataset = toy_dataset()
     request = Request(preset="demo", image_size=16, overrides={"precision": "float32", "pack": "resized"})
-    job = Job(recipe.resolve(request, dataset, gpu=False), dataset, torch.device("cpu"))
-    pairs = zip(job.batches(range(2, 9), ahead=True), job.batches(range(2, 9), ahead=False), strict=True)
+    setup = TrainingSetup(recipe.resolve(request, dataset, Defaults("demo", "float32")), dataset, torch.device("cpu"))
+    pairs = zip(setup.batches(range(2, 9), ahead=True), setup.batches(range(2, 9), ahead=False), strict=True)
     assert all(torch.equal(a.x, b.x) and torch.equal(a.y, b.y) for a, b in pairs)
 
 
@@ -237,5 +239,7 @@ def test_a_model_to_deploy_trains_on_every_domain():
 
 def test_schedules():
     cosine = Settings(steps=110, warmup_steps=10, schedule="cosine")
-    assert [rate_factor(cosine, step, 7) for step in (0, 5, 10, 60, 110)] == pytest.approx([0, 0.5, 1, 0.5, 0])
-    assert [rate_factor(Settings(schedule="decay"), step, 7) for step in (6, 7, 14)] == pytest.approx([1, 0.96, 0.9216])
+    assert [learning_rate_factor(cosine, step, 7) for step in (0, 5, 10, 60, 110)] == pytest.approx([0, 0.5, 1, 0.5, 0])
+    assert [learning_rate_factor(Settings(schedule="decay"), step, 7) for step in (6, 7, 14)] == pytest.approx(
+        [1, 0.96, 0.9216]
+    )

@@ -3,10 +3,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from builders import manifest
-from dgcli.runs.folder import Run
-from dgcli.runs.recipe import resolve
-from dgcli.runs.request import Request
+from dgcli.config.recipe import resolve
+from dgcli.config.request import Request
+from dgcli.dataset import manifest
+from dgcli.runs.folder import RunFolder
 from tests.support.cli import dgcli
 from tests.support.learners import listed_dataset
 from tests.support.miniatures import miniature
@@ -46,7 +46,7 @@ def test_group_methods_draw_the_official_number_of_groups(kind, groups, each):
 def test_selection_uses_the_official_metric_and_predictions_are_in_the_leaderboards_form(kind, algo, metric, tmp_path):
     dgcli("prepare", kind, "--from", miniature(kind, tmp_path / "miniature"))
     result = dgcli("train", "--algo", algo, "--trial", 1, *SMALL).json
-    run, dataset = Run(Path(result["run"])), manifest.load(Path("data", kind))
+    run, dataset = RunFolder(Path(result["run"])), manifest.load(Path("data", kind))
     assert len(run.log()) == 2
     scores = dgcli("evaluate", "--domain", "val", "--domain", "test", "--json").json
     assert scores["domains"]["val"][metric] == result["validation_score"]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dgcli.algorithms.base import Algorithm
+from dgcli.algorithms.roles import Penalty
 
 
-class Annealed(Algorithm):
+class Annealed(Penalty):
     """A penalty whose weight jumps after some steps."""
 
     def annealed(self, before: float, after: float, switch: int) -> float:

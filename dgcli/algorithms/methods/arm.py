@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from dgcli.algorithms.base import Algorithm, Needs
+from dgcli.algorithms.base import Needs
 from dgcli.algorithms.hparams import hparam
+from dgcli.algorithms.roles import ForwardPass
 
 
-class ARM(Algorithm):
+class ARM(ForwardPass):
     name, label, paper = "arm", "ARM", "Zhang et al., 2021"
     summary = "Gives each image a learnt summary of its batch as a fourth channel."
-    role, needs, transductive = "network", Needs(per_domain=True, pixels=True), True
+    needs, transductive = Needs(per_domain=True, pixels=True), True
     defaults: ClassVar = {"batch_size": 8}
     searches: ClassVar = {"batch_size": None}
 

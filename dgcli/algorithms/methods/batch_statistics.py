@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from dgcli.algorithms.base import Algorithm, Needs, Role
+from dgcli.algorithms.base import Needs
 from dgcli.algorithms.hparams import hparam
+from dgcli.algorithms.roles import ForwardPass, PredictionRule
 
 
-class BNAdaptation(Algorithm):
+class BNAdaptation(PredictionRule):
     name, label, paper = "bn-adapt", "BN-Adapt", "Schneider et al., 2020"
     summary = "Trains as usual, and normalises test images by their own statistics."
-    role: ClassVar[Role] = "prediction"
     needs, transductive = Needs(batch=2, pixels=True, batch_norm=True), True
     defaults: ClassVar = {"freeze_bn": False}
 
@@ -25,8 +25,8 @@ class BNAdaptation(Algorithm):
         return {"batch_statistics": True, "support": hp.support_size or per_domain}
 
 
-class ARMBN(BNAdaptation):
+class ARMBN(ForwardPass, BNAdaptation):
     name, label, paper = "arm-bn", "ARM-BN", "Zhang et al., 2021"
     summary = "Normalises each source's batch by its own statistics, in training and in testing."
-    role, needs = "network", Needs(per_domain=True, batch=2, pixels=True, batch_norm=True)
+    needs = Needs(per_domain=True, batch=2, pixels=True, batch_norm=True)
     separate_passes = True

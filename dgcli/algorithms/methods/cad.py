@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dgcli.algorithms.base import Algorithm, Loss, Needs, Outputs
+from dgcli.algorithms.base import Loss, Needs, Outputs
 from dgcli.algorithms.hparams import choice, hparam
 from dgcli.algorithms.lazy import F, torch
+from dgcli.algorithms.roles import Penalty
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 _BASE_TEMPERATURE = 0.07
 
 
-class CAD(Algorithm):
+class CAD(Penalty):
     name, label, paper = "cad", "CAD", "Ruan et al., 2022"
     summary = "Asks each image's neighbours to come from other sources."
     needs = Needs(sources=2)

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dgcli.algorithms.base import Algorithm, Needs, Outputs
+from dgcli.algorithms.base import Needs, Outputs
 from dgcli.algorithms.hparams import choice, hparam
 from dgcli.algorithms.lazy import torch
+from dgcli.algorithms.roles import Risk
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,10 +20,10 @@ _COMPARED = ("layer3.", "layer4.", "denseblock4.")
 """The last stages of a ResNet or a DenseNet; on other networks every parameter is compared."""
 
 
-class CGD(Algorithm):
+class CGD(Risk):
     name, label, paper = "cgd", "CGD", "Piratla et al., 2022"
     summary = "Shifts weight to the sources whose gradients help the others."
-    role, needs = "risk", Needs(sources=2)
+    needs = Needs(sources=2)
 
     @dataclass(frozen=True)
     class Hparams:
@@ -32,7 +33,7 @@ class CGD(Algorithm):
     hp: Hparams
 
     def setup(self) -> None:
-        sizes = np.array([len(pool) for pool in self.learner.task.pools])
+        sizes = np.array([len(pool) for pool in self.learner.sources.pools])
         self.prior = self.learner.tensor(self.hp.cgd_adjustment / np.sqrt(sizes)).softmax(0)
         self.alpha = self.keep("alpha", self.prior.clone())
         trained = {name: p for name, p in self.network.featurizer.named_parameters() if p.requires_grad}
@@ -41,7 +42,7 @@ class CGD(Algorithm):
 
     def risk(self, out: Outputs) -> Tensor:
         losses, present = out.domain_losses(), self.learner.tensor(out.batch.domains)
-        each = (self.learner.optimisation.gradients(loss, self.compared, retain=True) for loss in losses)
+        each = (self.learner.optimization.gradients(loss, self.compared, retain=True) for loss in losses)
         gradients = torch.stack([torch.cat([part.flatten() for part in parts]) for parts in each])
         products, roots = gradients @ gradients.T, losses.detach().sqrt()
         norms = products.diagonal().sqrt()

@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from dgcli.algorithms.base import Algorithm, Loss, Needs, Outputs
+from dgcli.algorithms.base import Loss, Needs, Outputs
 from dgcli.algorithms.hparams import hparam, log10
+from dgcli.algorithms.roles import Penalty
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class CORAL(Algorithm):
+class CORAL(Penalty):
     name, label, paper = "coral", "CORAL", "Sun and Saenko, 2016"
     summary = "Matches the mean and covariance of the sources' features."
     needs, separate_passes = Needs(sources=2, batch=2), True

@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dgcli.algorithms.base import Algorithm, Batch, Needs, Report
+from dgcli.algorithms.base import Batch, LoggedValues, Needs
 from dgcli.algorithms.hparams import choice, hparam, log2, log10
 from dgcli.algorithms.lazy import F, nn, torch
+from dgcli.algorithms.roles import Update
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.optim import Optimizer
 
 
-class DANN(Algorithm):
+class DANN(Update):
     name, label, paper = "dann", "DANN", "Ganin et al., 2016"
     summary = "Hides the source from a discriminator."
-    role, needs, takes_losses = "update", Needs(sources=2), True
+    needs, takes_losses = Needs(sources=2), True
 
     @dataclass(frozen=True)
     class Hparams:
@@ -43,28 +44,28 @@ class DANN(Algorithm):
         widths = [
             self.network.architecture.features,
             *[hp.mlp_width] * (hp.mlp_depth - 1),
-            len(self.learner.task.pools),
+            len(self.learner.sources.pools),
         ]
         self.discriminator = self.keep("discriminator", nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(widths)))
-        self.adversary_optimizer = self.learner.optimisation.make(
+        self.adversary_optimizer = self.learner.optimization.make(
             [{"params": self._adversary_parameters()}], hp.lr_d, hp.weight_decay_d, (hp.beta1, 0.9)
         )
 
     def make_optimizer(self, groups: list[dict[str, Any]]) -> Optimizer:
-        return self.learner.optimisation.make(groups, self.hp.lr_g, self.hp.weight_decay_g, (self.hp.beta1, 0.9))
+        return self.learner.optimization.make(groups, self.hp.lr_g, self.hp.weight_decay_g, (self.hp.beta1, 0.9))
 
-    def step(self, batch: Batch) -> Report:
+    def step(self, batch: Batch) -> LoggedValues:
         turns = self.hp.d_steps_per_g_step
         if (self.learner.updates + 1) % (turns + 1) < turns:
             with torch.no_grad():
                 features = self.learner.features(batch)
             loss = self._domain_loss(features.requires_grad_(), batch)
-            self.learner.minimise(loss, self.adversary_optimizer)
+            self.learner.minimize(loss, self.adversary_optimizer)
             return {"disc_loss": loss}
         out = self.learner.forward(batch)
         objective, report = self.learner.objective(out)
         loss = objective - self.hp.lambda_ * self._domain_loss(out.features, batch)
-        self.learner.minimise(loss)
+        self.learner.minimize(loss)
         return {**report, "gen_loss": loss}
 
     def _domain_loss(self, features: Tensor, batch: Batch) -> Tensor:

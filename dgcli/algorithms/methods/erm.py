@@ -1,8 +1,8 @@
 """Empirical risk minimisation."""
 
-from dgcli.algorithms.base import Algorithm
+from dgcli.algorithms.roles import Penalty
 
 
-class ERM(Algorithm):
+class ERM(Penalty):
     name, label, paper = "erm", "ERM", "Vapnik, 1998"
     summary = "Plain cross-entropy on all sources: the baseline."

@@ -25,7 +25,7 @@ class ERMPlusPlus(SMA):
     def setup(self) -> None:
         super().setup()
         _, head = self.learner.network_groups()
-        self.head_optimizer = self.learner.optimisation.make(
+        self.head_optimizer = self.learner.optimization.make(
             [head], self.hp.linear_lr, self.learner.common.weight_decay
         )
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dgcli.algorithms.base import Algorithm, Batch, Needs, Report
+from dgcli.algorithms.base import Batch, LoggedValues, Needs
 from dgcli.algorithms.hparams import choice, hparam
 from dgcli.algorithms.lazy import F, torch
+from dgcli.algorithms.roles import Update
 
 
-class Fish(Algorithm):
+class Fish(Update):
     name, label, paper = "fish", "Fish", "Shi et al., 2022"
     summary = "Takes a step on each source in turn, then keeps part of the way."
-    role, needs = "update", Needs(sources=2)
+    needs = Needs(sources=2)
 
     @dataclass(frozen=True)
     class Hparams:
@@ -20,12 +21,12 @@ class Fish(Algorithm):
 
     hp: Hparams
 
-    def step(self, batch: Batch) -> Report:
+    def step(self, batch: Batch) -> LoggedValues:
         state = self.network.float_tensors()
         start = [tensor.detach().clone() for tensor in state]
         for x, y in zip(batch.by_domain(batch.x), batch.by_domain(batch.y), strict=True):
-            loss = F.cross_entropy(self.network(x), y)
-            self.learner.minimise(loss)
+            loss = F.cross_entropy(self.learner.logits(x), y)
+            self.learner.minimize(loss)
         with torch.no_grad():
             torch._foreach_lerp_(state, start, 1 - self.hp.meta_lr)
         return {"loss": loss}

@@ -26,7 +26,7 @@ class Fishr(Annealed):
     def setup(self) -> None:
         shape = self.network.architecture
         self.running = self.keep(
-            "running", torch.zeros(len(self.learner.task.pools), shape.classes, shape.features + 1)
+            "running", torch.zeros(len(self.learner.sources.pools), shape.classes, shape.features + 1)
         )
 
     def losses(self, out: Outputs) -> dict[str, Loss]:

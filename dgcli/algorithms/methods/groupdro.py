@@ -5,18 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from dgcli.algorithms.base import Algorithm, Needs, Outputs
+from dgcli.algorithms.base import Needs, Outputs
 from dgcli.algorithms.hparams import hparam, log10
 from dgcli.algorithms.lazy import torch
+from dgcli.algorithms.roles import Risk
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class GroupDRO(Algorithm):
+class GroupDRO(Risk):
     name, label, paper = "groupdro", "GroupDRO", "Sagawa et al., 2020"
     summary = "Shifts weight to the sources with the highest loss."
-    role, needs, separate_passes = "risk", Needs(sources=2), True
+    needs, separate_passes = Needs(sources=2), True
 
     @dataclass(frozen=True)
     class Hparams:
@@ -25,7 +26,7 @@ class GroupDRO(Algorithm):
     hp: Hparams
 
     def setup(self) -> None:
-        sources = len(self.learner.task.pools)
+        sources = len(self.learner.sources.pools)
         self.q = self.keep("q", torch.ones(sources))
         self.q /= sources
 

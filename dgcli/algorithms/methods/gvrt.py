@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from builders.base.errors import UserError
-from builders.manifest import Dataset
-from dgcli.algorithms.base import Algorithm, Loss, Needs, Outputs
+from dgcli.algorithms.base import Loss, Needs, Outputs
 from dgcli.algorithms.hparams import hparam
+from dgcli.algorithms.roles import Penalty
+from dgcli.core.errors import UserError
 from dgcli.data.texts import SELF_SUPERVISED
 
 
-class GVRT(Algorithm):
+class GVRT(Penalty):
     name, label, paper = "gvrt", "GVRT", "Min et al., 2022"
     summary = "Aligns features with sentences about the image, and learns to write them."
     needs = Needs(texts=True)
@@ -41,13 +41,13 @@ class GVRT(Algorithm):
     hp: Hparams
 
     @classmethod
-    def check(cls, hp: Hparams, dataset: Dataset) -> None:
+    def check(cls, hp: Hparams, has_captions: bool) -> None:
         if not hp.lambda_align and not hp.lambda_expl:
             raise UserError("With lambda_align=0 and lambda_expl=0 nothing is left of GVRT. Use --algo erm.")
         if hp.text_encoder == SELF_SUPERVISED and not hp.lambda_expl:
             raise UserError("text_encoder=ste takes its pivot from the generator, which lambda_expl=0 switches off.")
-        if hp.texts == "per-image" and not dataset.captions:
-            raise UserError(f"{dataset.name} has texts per class only. Use --set texts=per-class, or add --captions.")
+        if hp.texts == "per-image" and not has_captions:
+            raise UserError("The dataset has texts per class only. Use --set texts=per-class, or add --captions.")
 
     def setup(self) -> None:
         from dgcli.algorithms.grounding import Grounding

@@ -7,19 +7,20 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from dgcli.algorithms.base import Algorithm, Batch, Needs, Report
+from dgcli.algorithms.base import Batch, LoggedValues, Needs
 from dgcli.algorithms.draws import Draws
 from dgcli.algorithms.hparams import hparam
 from dgcli.algorithms.lazy import F
+from dgcli.algorithms.roles import Update
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class LISA(Algorithm):
+class LISA(Update):
     name, label, paper = "lisa", "LISA", "Yao et al., 2022"
     summary = "Mixes images of one class from different sources, or of one source from different classes."
-    role, needs = "update", Needs(even_batch=True, pixels=True)
+    needs = Needs(even_batch=True, pixels=True)
 
     @dataclass(frozen=True)
     class Hparams:
@@ -31,11 +32,10 @@ class LISA(Algorithm):
     hp: Hparams
 
     def setup(self) -> None:
-        task = self.learner.task
-        self.labels, self.domains = np.asarray(task.dataset.samples.label), np.asarray(task.dataset.samples.domain)
-        train = np.concatenate(task.pools)
-        self.of_class = {label: train[self.labels[train] == label] for label in np.unique(self.labels[train])}
-        self.of_domain = {self.domains[pool[0]]: pool for pool in task.pools}
+        self.labels, self.of_domain = self.learner.sources.labels, self.learner.sources.pools
+        train = np.concatenate(self.of_domain)
+        self.domains = np.repeat(np.arange(len(self.of_domain)), list(map(len, self.of_domain)))[train.argsort()]
+        self.of_class = {label: train[self.labels[train] == label] for label in np.unique(self.labels)}
 
     def choose(self, indices: np.ndarray, draws: Draws) -> np.ndarray:
         """The second half of the batch becomes the partners of the first."""
@@ -51,13 +51,13 @@ class LISA(Algorithm):
             return apart
         return pool[pool != index] if len(pool) > 1 else pool
 
-    def step(self, batch: Batch) -> Report:
+    def step(self, batch: Batch) -> LoggedValues:
         half = len(batch.y) // 2
         mixed, shares = self._mixed(batch, batch.x.roll(half, 0))
-        logits = self.network(mixed)
+        logits = self.learner.logits(mixed)
         own, other = (F.cross_entropy(logits, y, reduction="none") for y in (batch.y, batch.y.roll(half)))
         loss = (shares * own + (1 - shares) * other).mean()
-        self.learner.minimise(loss)
+        self.learner.minimize(loss)
         return {"loss": loss}
 
     def _mixed(self, batch: Batch, partners: Tensor) -> tuple[Tensor, Tensor | float]:

@@ -8,10 +8,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from dgcli.algorithms.base import Algorithm, Batch, Loss, Needs, Outputs
+from dgcli.algorithms.base import Batch, Loss, Needs, Outputs
+from dgcli.algorithms.hooks import hooked, stages_of
 from dgcli.algorithms.hparams import choice, hparam
 from dgcli.algorithms.lazy import F, nn, torch
-from dgcli.algorithms.taps import stages_of, tapping
+from dgcli.algorithms.roles import Penalty
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 _FLOOR, _FIRST_VARIANCE = 1e-5, 0.1
 
 
-class MIRO(Algorithm):
+class MIRO(Penalty):
     name, label, paper = "miro", "MIRO", "Cha et al., 2022"
     summary = "Keeps the inner feature maps near those of the pretrained backbone."
     needs = Needs(pixels=True, inner_layers=True)
@@ -35,7 +36,12 @@ class MIRO(Algorithm):
     def setup(self) -> None:
         self.pretrained = self.keep("pretrained", copy.deepcopy(self.network).requires_grad_(False).eval())
         start = math.log(math.expm1(_FIRST_VARIANCE - _FLOOR))
-        shapes = [(1, maps.shape[1], 1, 1) for maps in self._pretrained_maps(self.learner.task.example)]
+        shapes = [
+            (1, maps.shape[1], 1, 1)
+            for maps in self._pretrained_maps(
+                self.network.class_weights.new_zeros(2, *self.learner.sources.input_shape)
+            )
+        ]
         self.variance = self.keep("variance", nn.ParameterList(torch.full(shape, start) for shape in shapes))
         self.maps: list[Tensor] = []
 
@@ -44,7 +50,7 @@ class MIRO(Algorithm):
 
     def around_step(self, batch: Batch) -> AbstractContextManager[None]:
         self.maps = []
-        return tapping(stages_of(self.network.featurizer), self.maps.append)
+        return hooked(stages_of(self.network.featurizer), self.maps.append)
 
     def losses(self, out: Outputs) -> dict[str, Loss]:
         stages, terms = len(self.variance), []
@@ -59,6 +65,6 @@ class MIRO(Algorithm):
 
     def _pretrained_maps(self, images: Tensor) -> list[Tensor]:
         maps: list[Tensor] = []
-        with torch.no_grad(), tapping(stages_of(self.pretrained.featurizer), maps.append):
+        with torch.no_grad(), hooked(stages_of(self.pretrained.featurizer), maps.append):
             self.pretrained.features(images)
         return maps

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from dgcli.algorithms.base import Algorithm, Batch, Needs
+from dgcli.algorithms.base import Batch, Needs
 from dgcli.algorithms.draws import ring
+from dgcli.algorithms.hooks import hooked, stages_of
 from dgcli.algorithms.hparams import hparam
 from dgcli.algorithms.lazy import torch
-from dgcli.algorithms.taps import stages_of, tapping
+from dgcli.algorithms.roles import ForwardPass
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,10 +24,10 @@ if TYPE_CHECKING:
 _EPSILON = 1e-6
 
 
-class MixStyle(Algorithm):
+class MixStyle(ForwardPass):
     name, label, paper = "mixstyle", "MixStyle", "Zhou et al., 2021"
     summary = "Swaps the mean and spread of early feature maps between images."
-    role, needs = "network", Needs(pixels=True, inner_layers=True)
+    needs = Needs(pixels=True, inner_layers=True)
 
     @dataclass(frozen=True)
     class Hparams:
@@ -45,10 +46,10 @@ class MixStyle(Algorithm):
     def around_step(self, batch: Batch) -> AbstractContextManager[None]:
         inner = stages_of(self.network.featurizer)[1:-1]
         if self.hp.mix == "random":
-            return tapping(inner[:3], partial(self._mix, batch, [(np.arange(len(batch.y)),)]))
+            return hooked(inner[:3], partial(self._mix, batch, [(np.arange(len(batch.y)),)]))
         halves = np.arange(len(batch.y)).reshape(len(batch.domains), 2, -1)
         pairs = ring(batch.draws.permutation("domain_order", len(batch.domains)))
-        return tapping(inner[:2], partial(self._mix, batch, [(halves[i, 0], halves[j, 1]) for i, j in pairs]))
+        return hooked(inner[:2], partial(self._mix, batch, [(halves[i, 0], halves[j, 1]) for i, j in pairs]))
 
     def _mix(self, batch: Batch, circles: list[tuple[np.ndarray, ...]], maps: Tensor) -> Tensor:
         """Each circle is active or not on its own. If it has two halves, each takes partners from the other."""

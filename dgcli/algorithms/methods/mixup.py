@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dgcli.algorithms.base import Algorithm, Batch, Needs, Report
+from dgcli.algorithms.base import Batch, LoggedValues, Needs
 from dgcli.algorithms.draws import ring
 from dgcli.algorithms.hparams import hparam, log10
 from dgcli.algorithms.lazy import F, torch
+from dgcli.algorithms.roles import Update
 
 
-class Mixup(Algorithm):
+class Mixup(Update):
     name, label, paper = "mixup", "Mixup", "Yan et al., 2020"
     summary = "Trains on blends of images from two sources."
-    role, needs = "update", Needs(sources=2, pixels=True)
+    needs = Needs(sources=2, pixels=True)
 
     @dataclass(frozen=True)
     class Hparams:
@@ -21,13 +22,13 @@ class Mixup(Algorithm):
 
     hp: Hparams
 
-    def step(self, batch: Batch) -> Report:
+    def step(self, batch: Batch) -> LoggedValues:
         x, y = batch.by_domain(batch.x), batch.by_domain(batch.y)
         pairs = ring(batch.draws.permutation("domain_order", len(x)))
         losses = []
         for (i, j), share in zip(pairs, batch.draws.beta("lam", self.hp.mixup_alpha, len(x)).tolist(), strict=True):
-            logits = self.network(share * x[i] + (1 - share) * x[j])
+            logits = self.learner.logits(share * x[i] + (1 - share) * x[j])
             losses.append(share * F.cross_entropy(logits, y[i]) + (1 - share) * F.cross_entropy(logits, y[j]))
         loss = torch.stack(losses).mean()
-        self.learner.minimise(loss)
+        self.learner.minimize(loss)
         return {"loss": loss}

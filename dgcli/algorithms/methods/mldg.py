@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from dgcli.algorithms.base import Algorithm, Batch, Needs, Report
+from dgcli.algorithms.base import Batch, LoggedValues, Needs
 from dgcli.algorithms.draws import ring
 from dgcli.algorithms.hparams import choice, hparam, log10
 from dgcli.algorithms.lazy import F, torch
+from dgcli.algorithms.roles import Update
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,10 +20,10 @@ if TYPE_CHECKING:
 _ADAM_EPSILON = 1e-8
 
 
-class MLDG(Algorithm):
+class MLDG(Update):
     name, label, paper = "mldg", "MLDG", "Li et al., 2018"
     summary = "Asks a step on one source to help on another."
-    role, needs = "update", Needs(sources=2)
+    needs = Needs(sources=2)
 
     @dataclass(frozen=True)
     class Hparams:
@@ -32,28 +33,28 @@ class MLDG(Algorithm):
 
     hp: Hparams
 
-    def step(self, batch: Batch) -> Report:
+    def step(self, batch: Batch) -> LoggedValues:
         x, y = batch.by_domain(batch.x), batch.by_domain(batch.y)
-        optimisation, groups = self.learner.optimisation, self.learner.optimizer.param_groups
+        optimization, groups = self.learner.optimization, self.learner.optimizer.param_groups
         parameters = [parameter for group in groups for parameter in group["params"]]
-        rates = [group["lr"] for group in groups for _ in group["params"]]
+        learning_rates = [group["lr"] for group in groups for _ in group["params"]]
         state = [*parameters, *self.network.buffers()]
         total, loss = [torch.zeros_like(parameter) for parameter in parameters], batch.x.new_zeros(())
         for i, j in self._pairs(batch.draws.permutation("domain_order", len(x))):
-            inner_loss = F.cross_entropy(self.network(x[i]), y[i])
-            inner = optimisation.gradients(inner_loss, parameters)
+            inner_loss = F.cross_entropy(self.learner.logits(x[i]), y[i])
+            inner = optimization.gradients(inner_loss, parameters)
             # Taken after that pass: without its statistics, batch norm that is not frozen would never get any.
             start = [tensor.detach().clone() for tensor in state]
-            self._first_adam_step(parameters, inner, rates)
-            outer_loss = F.cross_entropy(self.network(x[j]), y[j])
-            outer = optimisation.gradients(outer_loss, parameters)
+            self._first_adam_step(parameters, inner, learning_rates)
+            outer_loss = F.cross_entropy(self.learner.logits(x[j]), y[j])
+            outer = optimization.gradients(outer_loss, parameters)
             with torch.no_grad():
                 torch._foreach_add_(total, inner, alpha=1 / len(x))
                 torch._foreach_add_(total, outer, alpha=self.hp.mldg_beta / len(x))
                 for tensor, value in zip(state, start, strict=True):
                     tensor.copy_(value)
                 loss = loss + (inner_loss + self.hp.mldg_beta * outer_loss) / len(x)
-        optimisation.apply(self.learner.optimizer, total)
+        optimization.apply(self.learner.optimizer, total)
         return {"loss": loss}
 
     def _pairs(self, order: np.ndarray) -> list[tuple[int, int]]:
@@ -62,9 +63,9 @@ class MLDG(Algorithm):
         held = min(self.hp.n_meta_test, len(order) - 1)
         return [(order[k], order[len(order) - held + k % held]) for k in range(len(order) - held)]
 
-    def _first_adam_step(self, parameters: list[Tensor], gradients: list[Tensor], rates: list[float]) -> None:
+    def _first_adam_step(self, parameters: list[Tensor], gradients: list[Tensor], learning_rates: list[float]) -> None:
         """A new Adam's moments cancel its bias correction, which leaves this."""
         with torch.no_grad():
-            for parameter, gradient, rate in zip(parameters, gradients, rates, strict=True):
+            for parameter, gradient, learning_rate in zip(parameters, gradients, learning_rates, strict=True):
                 decayed = gradient.add(parameter, alpha=self.learner.common.weight_decay)
-                parameter.addcdiv_(decayed, decayed.abs() + _ADAM_EPSILON, value=-rate)
+                parameter.addcdiv_(decayed, decayed.abs() + _ADAM_EPSILON, value=-learning_rate)

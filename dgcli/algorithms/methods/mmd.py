@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dgcli.algorithms.base import Algorithm, Loss, Needs, Outputs
+from dgcli.algorithms.base import Loss, Needs, Outputs
 from dgcli.algorithms.hparams import hparam, log10
 from dgcli.algorithms.lazy import torch
 from dgcli.algorithms.methods.coral import mean_pair_distance
+from dgcli.algorithms.roles import Penalty
 
 
-class MMD(Algorithm):
+class MMD(Penalty):
     name, label, paper = "mmd", "MMD", "Li et al., 2018"
     summary = "Matches the sources' feature distributions under Gaussian kernels."
     needs, separate_passes = Needs(sources=2), True

@@ -5,17 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from dgcli.algorithms.base import Algorithm, Batch, Needs, Report
+from dgcli.algorithms.base import Batch, LoggedValues, Needs
 from dgcli.algorithms.hparams import choice, hparam
 from dgcli.algorithms.lazy import F, torch
+from dgcli.algorithms.roles import Update
 
 _PREDICTION_BATCH = 64
 
 
-class MTL(Algorithm):
+class MTL(Update):
     name, label, paper = "mtl", "MTL", "Blanchard et al., 2021"
     summary = "Shows the head the mean feature of the image's domain."
-    role, needs, separate_passes, transductive = "update", Needs(per_domain=True), True, True
+    needs, separate_passes, transductive = Needs(per_domain=True), True, True
 
     @dataclass(frozen=True)
     class Hparams:
@@ -29,10 +30,10 @@ class MTL(Algorithm):
         return {"summary": "noise" if hp.as_released else "batch-mean", "support": _PREDICTION_BATCH}
 
     def setup(self) -> None:
-        shape = (len(self.learner.task.pools), self.network.architecture.features)
+        shape = (len(self.learner.sources.pools), self.network.architecture.features)
         self.embeddings = self.keep("embeddings", torch.zeros(shape))
 
-    def step(self, batch: Batch) -> Report:
+    def step(self, batch: Batch) -> LoggedValues:
         losses, share = [], self.hp.mtl_ema
         features, labels = batch.by_domain(self.learner.features(batch)), batch.by_domain(batch.y)
         for domain, z, y in zip(batch.domains, features, labels, strict=True):
@@ -40,5 +41,5 @@ class MTL(Algorithm):
             self.embeddings[domain] = mean.detach()
             losses.append(F.cross_entropy(self.network.logits(z, mean), y))
         loss = torch.stack(losses).sum()
-        self.learner.minimise(loss)
+        self.learner.minimize(loss)
         return {"loss": loss}

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from builders.base.errors import UserError
-from dgcli.algorithms.base import Algorithm, Loss, Outputs
+from dgcli.algorithms.base import Loss, Outputs
 from dgcli.algorithms.hparams import hparam, log10
 from dgcli.algorithms.lazy import torch
+from dgcli.algorithms.roles import Penalty
+from dgcli.core.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,7 +22,7 @@ _CHUNK_ENTRIES = {"cpu": 2**18, "other": 2**22}
 """A CPU's chunk of classes fits its cache; an accelerator's is large enough to keep it busy."""
 
 
-class RIDG(Algorithm):
+class RIDG(Penalty):
     name, label, paper = "ridg", "RIDG", "Chen et al., 2023"
     summary = "Asks the images of a class to be classified for the same reasons."
 
@@ -46,7 +47,7 @@ class RIDG(Algorithm):
         self.seen = self.keep("seen", torch.zeros(classes, dtype=torch.bool))
 
     def _new_bank(self, kind: str, shape: tuple[int, ...]) -> Tensor:
-        from dgcli.models.devices import free_memory
+        from dgcli.core.devices import free_memory
 
         needed, free = 4 * math.prod(shape), free_memory(self.learner.device)
         if needed > free:
@@ -64,8 +65,10 @@ class RIDG(Algorithm):
         classes, position = self.learner.tensor(present), self.learner.tensor(present.searchsorted(labels))
         averaging = self.learner.tensor((labels == present[:, None]) * shares)
         sample_weights = self.learner.tensor(shares)
-        rates = averaging.new_ones(len(present))
-        rates.masked_fill_(self.seen.index_select(0, classes), self.hp.momentum if self.hp.centre == "momentum" else 0)
+        momenta = averaging.new_ones(len(present))
+        momenta.masked_fill_(
+            self.seen.index_select(0, classes), self.hp.momentum if self.hp.centre == "momentum" else 0
+        )
         self.seen.index_fill_(0, classes, True)
 
         losses = {}
@@ -78,33 +81,33 @@ class RIDG(Algorithm):
             variance = sample_weights @ (offsets * offsets)
             if kind == "rationale":
                 weights = self.network.class_weights
-                total = self._rationale_gap(weights, means, classes, rates) + (weights * weights).sum(0) @ variance
+                total = self._rationale_gap(weights, means, classes, momenta) + (weights * weights).sum(0) @ variance
             else:
-                total = (means - self._centres(kind, means.detach(), classes, rates)).square().sum() + variance.sum()
+                total = (means - self._centres(kind, means.detach(), classes, momenta)).square().sum() + variance.sum()
             losses[kind] = Loss(total if kind == "feature" else total / out.logits.shape[1], self.hp.ridg_reg)
         return losses
 
-    def _centres(self, kind: str, means: Tensor, classes: Tensor, rates: Tensor) -> Tensor:
+    def _centres(self, kind: str, means: Tensor, classes: Tensor, momenta: Tensor) -> Tensor:
         """The centres of `classes`, once this batch's means have moved them."""
         if kind not in self.banks:
             return means.clone() if self.hp.centre == "batch" else torch.zeros_like(means)
-        centres = self.banks[kind].index_select(0, classes).lerp_(means, rates.view(-1, *[1] * (means.ndim - 1)))
+        centres = self.banks[kind].index_select(0, classes).lerp_(means, momenta.view(-1, *[1] * (means.ndim - 1)))
         self.banks[kind].index_copy_(0, classes, centres)
         return centres
 
-    def _rationale_gap(self, weights: Tensor, means: Tensor, classes: Tensor, rates: Tensor) -> Tensor:
+    def _rationale_gap(self, weights: Tensor, means: Tensor, classes: Tensor, momenta: Tensor) -> Tensor:
         """Sum over classes of |W * mean - centre|^2. Its gradients are gathered at once, so nothing large is kept."""
         chunk = max(1, _CHUNK_ENTRIES.get(weights.device.type, _CHUNK_ENTRIES["other"]) // weights.numel())
         with torch.no_grad():
             value, by_weights, by_means = weights.new_zeros(()), torch.zeros_like(weights), torch.empty_like(means)
             for start in range(0, len(classes), chunk):
-                some = slice(start, start + chunk)
-                gaps = weights * means[some, None]
-                scratch = self._centres("rationale", gaps, classes[some], rates[some])
+                rows = slice(start, start + chunk)
+                gaps = weights * means[rows, None]
+                scratch = self._centres("rationale", gaps, classes[rows], momenta[rows])
                 gaps -= scratch
                 value += gaps.flatten() @ gaps.flatten()
-                by_means[some] = torch.mul(gaps, weights, out=scratch).sum(1)
-                by_weights += gaps.mul_(means[some, None]).sum(0)
+                by_means[rows] = torch.mul(gaps, weights, out=scratch).sum(1)
+                by_weights += gaps.mul_(means[rows, None]).sum(0)
         # These terms are zero, and carry exactly those gradients.
         through_weights = ((weights - weights.detach()) * by_weights).sum()
         return value + 2 * (through_weights + ((means - means.detach()) * by_means).sum())

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dgcli.algorithms.base import Algorithm, Outputs
+from dgcli.algorithms.base import Outputs
 from dgcli.algorithms.hparams import hparam, uniform
 from dgcli.algorithms.lazy import F, torch
+from dgcli.algorithms.roles import Risk
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class RSC(Algorithm):
+class RSC(Risk):
     name, label, paper = "rsc", "RSC", "Huang et al., 2020"
     summary = "Mutes the features that the head leans on most."
-    role = "risk"
 
     @dataclass(frozen=True)
     class Hparams:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from dgcli.algorithms.base import Algorithm, Batch, Report
+from dgcli.algorithms.base import Batch, LoggedValues
 from dgcli.algorithms.hparams import hparam, log10
 from dgcli.algorithms.lazy import F, nn, torch
+from dgcli.algorithms.roles import Update
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,10 +18,9 @@ if TYPE_CHECKING:
 _EPSILON = 1e-5
 
 
-class SagNet(Algorithm):
+class SagNet(Update):
     name, label, paper = "sagnet", "SagNet", "Nam et al., 2021"
     summary = "Makes the class depend on a feature's content, not its mean and variance."
-    role = "update"
 
     @dataclass(frozen=True)
     class Hparams:
@@ -38,22 +38,22 @@ class SagNet(Algorithm):
         self.style_optimizer = super().make_optimizer([{**head, "params": self.style_head.parameters()}])
         return super().make_optimizer([featurizer])
 
-    def step(self, batch: Batch) -> Report:
+    def step(self, batch: Batch) -> LoggedValues:
         learner = self.learner
         content, mean, variance = _taken_apart(learner.features(batch))
         partner = self._partners(batch, "perm_content")
         share = learner.tensor(batch.draws.uniform("alpha", len(content)))[:, None]
         restyled = _put_together(content, mean[partner].lerp(mean, share), variance[partner].lerp(variance, share))
         content_loss = F.cross_entropy(self.network.logits(restyled), batch.y)
-        learner.minimise(content_loss, learner.optimizer, self.head_optimizer)
+        learner.minimize(content_loss, learner.optimizer, self.head_optimizer)
 
         with torch.no_grad():
             styles = self._styles(batch, "perm_style")
         style_loss = F.cross_entropy(self.style_head(styles), batch.y)
-        learner.minimise(style_loss, self.style_optimizer)
+        learner.minimize(style_loss, self.style_optimizer)
 
         adversarial = -self.hp.sag_w_adv * self.style_head(self._styles(batch, "perm_adv")).log_softmax(1).mean()
-        learner.minimise(adversarial)
+        learner.minimize(adversarial)
         return {"loss_c": content_loss, "loss_s": style_loss, "loss_adv": adversarial}
 
     def _partners(self, batch: Batch, name: str) -> Tensor:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dgcli.algorithms.base import Algorithm, Loss, Outputs
+from dgcli.algorithms.base import Loss, Outputs
 from dgcli.algorithms.hparams import hparam, log10
+from dgcli.algorithms.roles import Penalty
 
 
-class SD(Algorithm):
+class SD(Penalty):
     name, label, paper = "sd", "SD", "Pezeshki et al., 2021"
     summary = "Penalises large logits."
 

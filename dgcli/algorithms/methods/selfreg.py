@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from dgcli.algorithms.base import Algorithm, Loss, Needs, Outputs
+from dgcli.algorithms.base import Loss, Needs, Outputs
 from dgcli.algorithms.hparams import hparam
 from dgcli.algorithms.lazy import F, nn
+from dgcli.algorithms.roles import Penalty
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 _FEATURE_WEIGHT = 0.3
 
 
-class SelfReg(Algorithm):
+class SelfReg(Penalty):
     name, label, paper = "selfreg", "SelfReg", "Kim et al., 2021"
     summary = "Pulls together the features and logits of images of one class."
     needs = Needs(batch=2)

@@ -6,9 +6,10 @@ import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from dgcli.algorithms.base import Average, Batch
+from dgcli.algorithms.base import Batch
 from dgcli.algorithms.hparams import hparam
 from dgcli.algorithms.lazy import torch
+from dgcli.algorithms.roles import Average
 
 if TYPE_CHECKING:
     from dgcli.models.network import Network

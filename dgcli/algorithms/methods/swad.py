@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
-from builders.base.errors import UserError
-from builders.manifest import Dataset
-from dgcli.algorithms.base import Average, Batch
+from dgcli.algorithms.base import Batch
 from dgcli.algorithms.hparams import hparam
 from dgcli.algorithms.lazy import torch
+from dgcli.algorithms.roles import Average
+from dgcli.core.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -70,7 +70,7 @@ class SWAD(Average):
     hp: Hparams
 
     @classmethod
-    def check(cls, hp: Hparams, dataset: Dataset) -> None:
+    def check(cls, hp: Hparams, has_captions: bool) -> None:
         if hp.n_tolerance <= hp.n_converge:
             raise UserError(f"SWAD needs n_tolerance ({hp.n_tolerance}) above n_converge ({hp.n_converge}).")
 

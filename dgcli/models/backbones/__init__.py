@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from builders.base.errors import UserError
-from builders.base.files import digest_of, file_digest
+from dgcli.core.errors import UserError
+from dgcli.core.files import digest_of, file_digest
 from dgcli.models.backbones import tiny
 from dgcli.models.backbones.base import Backbone, BackboneSpec
 from dgcli.models.hub import loading

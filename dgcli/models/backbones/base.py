@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from builders.base.errors import UserError
+from dgcli.core.errors import UserError
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

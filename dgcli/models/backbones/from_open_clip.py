@@ -6,7 +6,7 @@ from typing import Any
 import open_clip
 import timm
 
-from builders.base.errors import UserError
+from dgcli.core.errors import UserError
 from dgcli.models.backbones.base import Backbone, BackboneSpec
 
 _NO_TEXT = {"layers": 1, "width": 8, "heads": 1, "vocab_size": 8, "context_length": 2}

@@ -9,8 +9,8 @@ from typing import Any
 import timm
 from torch import nn
 
-from builders.base.errors import UserError
-from builders.base.names import choose
+from dgcli.core.errors import UserError
+from dgcli.core.names import choose
 from dgcli.models.backbones.base import Backbone, BackboneSpec
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

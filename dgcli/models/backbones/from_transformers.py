@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 from torch import Tensor, nn
 
-from builders.base.errors import UserError
+from dgcli.core.errors import UserError
 from dgcli.models.backbones.base import Backbone, BackboneSpec
 from dgcli.models.hub import quiet_transformers
 

@@ -1,1 +1,0 @@
-"""Plumbing shared by the builders and by dgcli: errors, safe files, names, progress and places."""

@@ -1,0 +1,84 @@
+"""What becomes of unreadable, truncated and identical images."""
+
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from builders.index.folder import OURS, UNREADABLE
+from dgcli.core.errors import UserError
+from dgcli.core.files import write_text
+from dgcli.core.log import warn
+from dgcli.core.messages import counted, first_few
+from dgcli.dataset.inspection import Findings, inspect
+from dgcli.dataset.manifest import Dataset, Samples
+
+_LISTED = 50
+_EXAMPLES = 3
+
+
+def verified(dataset: Dataset, *, verify: bool, skip_bad: bool) -> tuple[Dataset, np.ndarray]:
+    """The dataset without the images that were skipped, and the `FILE` record of each that is left."""
+    findings = inspect(dataset, verify=verify)
+    paths = dataset.samples.path
+    truncated = [paths[index] for index in sorted(findings.truncated)]
+    if truncated:
+        warn(f"{counted(len(truncated), 'truncated image')} will load only in part: {first_few(truncated)}")
+    skipped = _report_unreadable(dataset, findings, skip_bad)
+    kept = np.ones(len(paths), bool)
+    kept[list(findings.unreadable)] = False
+    if skipped:
+        dataset = _without(dataset, kept.tolist())
+    if verify:
+        dataset = replace(dataset, image_size=next(iter(findings.sizes)) if len(findings.sizes) == 1 else None)
+    notes = {"skipped": skipped, "truncated": truncated, "identical": _identical(dataset, findings.contents[kept])}
+    return replace(dataset, provenance={**dataset.provenance, **notes}), findings.files[kept]
+
+
+def _report_unreadable(dataset: Dataset, findings: Findings, skip_bad: bool) -> list[str]:
+    bad = {dataset.samples.path[index]: reason for index, reason in sorted(findings.unreadable.items())}
+    if not bad:
+        return []
+    lines = [f"  {path}: {reason}" for path, reason in bad.items()]
+    if len(lines) > _LISTED and (dataset.folder / OURS).exists():
+        write_text(dataset.folder / UNREADABLE, "\n".join(lines) + "\n")
+        lines[_LISTED:] = [f"  ... all are listed in {dataset.folder / UNREADABLE}"]
+    report = f"{counted(len(bad), 'image')} in {dataset.root} cannot be read:\n" + "\n".join(lines)
+    if len(bad) == len(dataset.samples):
+        raise UserError(f"{report}\nThat is all of them. Check the paths and the files.")
+    if not skip_bad:
+        raise UserError(f"{report}\nReplace or remove them, or add --skip-bad to go on without them.")
+    warn(f"{report}\nGoing on without them.")
+    return list(bad)
+
+
+def _without(dataset: Dataset, kept: list[bool]) -> Dataset:
+    columns: dict[str, Any] = {
+        key: list(compress(column, kept)) for key, column in vars(dataset.samples).items() if isinstance(column, list)
+    }
+    extra = {key: list(compress(column, kept)) for key, column in dataset.samples.extra.items()}
+    note = "" if dataset.kind == "folder" else f"without {counted(kept.count(False), 'unreadable image')}"
+    variant = "; ".join(filter(None, (dataset.variant, note)))
+    return replace(dataset, samples=Samples(**columns, extra=extra), variant=variant)
+
+
+def _identical(dataset: Dataset, contents: np.ndarray) -> dict[str, int]:
+    """Warn of images that leak between domains or splits or that contradict each other, and count them."""
+    samples = dataset.samples
+    _, first, picture = np.unique(contents, return_index=True, return_inverse=True)
+    checks: list[tuple[str, str, list[Any] | None]] = [
+        ("domains", "in two domains, which flatters a test on either", samples.domain),
+        ("labels", "under two labels", samples.label),
+        ("splits", "in two splits", samples.split if dataset.protocol == "given" else None),
+    ]
+    counts = {}
+    for key, where, column in checks:
+        values = np.asarray(column or [0] * len(samples))
+        copies = np.flatnonzero(values != values[first[picture]])
+        copies = np.sort(copies[np.unique(picture[copies], return_index=True)[1]])
+        counts[key] = len(copies)
+        if len(copies):
+            pairs = "; ".join(f"{samples.path[first[picture[i]]]} = {samples.path[i]}" for i in copies[:_EXAMPLES])
+            warn(f"Found {counted(len(copies), 'identical image')} {where}. For example: {pairs}")
+    return counts

@@ -1,0 +1,1 @@
+"""From a request to a checked recipe: settings, presets and their resolution. No torch here."""

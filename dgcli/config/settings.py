@@ -1,0 +1,45 @@
+"""The settings of a run that no method owns. Presets, flags and `--set` fill them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dgcli.algorithms.hparams import hparam
+from dgcli.data.transforms import Transform
+
+
+@dataclass(frozen=True)
+class Settings:
+    backbone: str = hparam("resnet50.tv_in1k", "A timm name, open_clip:MODEL/TAG, hf:REPO, tiny-cnn, or a path.")
+    pretrained: bool = hparam(True, "Start from the backbone's published weights.")
+    frozen: bool = hparam(False, "Train an adapter and the head on cached features.")
+    image_size: int = hparam(224, "Side of the network's input, in pixels.", ge=8, le=4096)
+    steps: int = hparam(5001, "Number of updates.", ge=1)
+    eval_every: int = hparam(300, "Steps between evaluations.", ge=1)
+    holdout_fraction: float = hparam(0.2, "Share of each source kept for validation.", gt=0, lt=1)
+    augmentation: Transform = hparam("domainbed", "How images are framed and augmented.")
+    augment_validation: bool = hparam(False, "Validate on augmented images, as DomainBed does.", only="fine-tuning")
+    freeze_bn: bool = hparam(True, "Batch norm keeps its stored statistics.", only="fine-tuning")
+    optimizer: Literal["adam", "sgd"] = hparam("adam", "SGD has momentum 0.9.")
+    schedule: Literal["constant", "cosine", "decay"] = hparam("constant", "decay is 0.96 per pass over the data.")
+    warmup_steps: int = hparam(0, "The rate rises linearly over these first steps.")
+    epochs: int = hparam(0, "WILDS: passes over the data, in place of steps and eval_every.")
+    groups_per_batch: int = hparam(2, "WILDS: groups in a batch, for methods that compare groups.", ge=1)
+    adapter_width: int = hparam(128, "Hidden units of the adapter.", ge=1, only="frozen")
+    lora_rank: int = hparam(0, "Fine-tune a ViT through LoRA of this rank; 0 tunes all of it.", only="fine-tuning")
+    head_init: Literal["random", "class-names"] = hparam("random", "class-names needs an open_clip backbone.")
+    init_seed: int | None = hparam(None, "Seeds the new layers alone, so that runs can be merged.")
+    refit_generator: bool = hparam(False, "`explain` fits a new generator in place of GVRT's own.")
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = hparam(
+        "auto", "Of the backbone; auto takes half precision where the hardware has it."
+    )
+    pack: Literal["exact", "auto", "none", "native", "resized"] = hparam(
+        "exact", "Decode images once: exact where that changes no pixel, auto also by resizing.", only="fine-tuning"
+    )
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How the same computation is carried out. A run can be resumed with other values."""
+
+    activation_checkpointing: bool = hparam(False, "Save memory by computing activations twice.", only="fine-tuning")
+    compile: bool = hparam(False, "Run the backbone through torch.compile.", only="fine-tuning")

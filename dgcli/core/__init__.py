@@ -1,0 +1,1 @@
+"""Plumbing that every layer uses. Only `devices` imports torch."""

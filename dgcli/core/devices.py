@@ -1,0 +1,102 @@
+"""Choosing a device and a precision, and torch's global state."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+from dgcli.core.errors import DgcliError, UserError
+
+
+def find_device(name: str) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    present = [*gpus, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
+    chosen = {"auto": present[0], "cuda": "cuda:0"}.get(name.lower(), name.lower())
+    if chosen not in present:
+        raise UserError(
+            f"--device {name} is not on this machine, or CUDA_VISIBLE_DEVICES hides it. "
+            f"Choose from: auto, {', '.join(present)}; or run `dgcli doctor`."
+        )
+    return torch.device(chosen)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware, that is; emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+
+
+@contextmanager
+def one_core_per_call() -> Iterator[None]:
+    """Cores that each take whole images never wait for one another, and their number changes no result."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def choose_device(name: str) -> torch.device:
+    device = find_device(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    return device
+
+
+def fastest_precision(device: torch.device) -> str:
+    if has_bfloat16(device):
+        return "bfloat16"
+    return "float16" if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 7 else "float32"
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    half = torch.float16 if precision == "float16" else torch.bfloat16
+    return torch.autocast(device.type, half, enabled=precision != "float32")
+
+
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+
+
+def describe(device: torch.device) -> str:
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
+    # `torch.manual_seed` visits every kind of device, which costs a tenth of a frozen step.
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def restoring_torch_state() -> Iterator[None]:
+    """Around a public function, so that its caller finds torch's generators and switches as they were."""
+    cuda, benchmark = torch.cuda.is_available(), torch.backends.cudnn.benchmark
+    kind, count = ("mps", 1) if torch.backends.mps.is_available() else ("cuda", cuda * torch.cuda.device_count())
+    try:
+        with (
+            torch.random.fork_rng(range(count), device_type=kind),
+            torch.cuda.device(torch.cuda.current_device() if cuda else -1),
+        ):
+            yield
+    finally:
+        torch.backends.cudnn.benchmark = benchmark
+
+
+@contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        words = ("out of memory", "can't allocate memory", "not enough memory")
+        if not isinstance(error, MemoryError) and not any(word in str(error) for word in words):
+            raise
+        raise DgcliError(
+            "The device ran out of memory. --set activation_checkpointing=true gives the same result in less memory; "
+            "or lower --batch-size or --image-size, or use --frozen."
+        ) from error

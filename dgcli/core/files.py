@@ -1,0 +1,81 @@
+"""Files that are whole or absent, their digests, and locks."""
+
+import base64
+import glob
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from dgcli.core.errors import UserError
+from dgcli.core.log import say
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` only if the block finishes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield scratch
+        if durable:
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path, name: str | None = None) -> None:
+    """Remove what a killed `replacing` left behind. The caller holds the lock on those files."""
+    for scratch in folder.glob(f".{glob.escape(name) if name else '*'}.*.partial"):
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+
+
+def file_digest(path: Path, algorithm: str = "sha256") -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()
+
+
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False)
+
+
+def digest_of(value: Any) -> str:
+    """A stable SHA-256 of anything that JSON can hold."""
+    return hashlib.sha256(_CANONICAL.encode(value).encode()).hexdigest()
+
+
+def data_uri(content: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+class Busy(UserError):
+    """Another process holds the lock."""
+
+
+@contextmanager
+def locked(path: Path, what: str, *, wait: bool) -> Iterator[None]:
+    """Hold a lock that the system releases when this process ends, however it ends."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        if not wait:
+            raise Busy(f"{what} is in use by another process. Wait for it to finish, or stop it.") from None
+        say(f"Waiting for another process that is working on {what}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,43 @@
+"""Messages, through the `dgcli` logger. Users' text is never read as markup."""
+
+import logging
+
+from rich.console import Console
+
+logger = logging.getLogger("dgcli")
+console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+WARNING_PREFIX = "Warning: "
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints to standard error, unless the caller has handlers of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if len(logger.handlers) > 1 or (logger.propagate and logging.root.handlers):
+            return
+        if record.levelno >= logging.WARNING:
+            console.print(WARNING_PREFIX + record.getMessage(), style="yellow", soft_wrap=True)
+        else:
+            console.print(record.getMessage(), soft_wrap=True)
+
+
+logger.addHandler(_ConsoleHandler())
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
+
+
+def keep_to_console() -> None:
+    """For a process of dgcli's own, in which some libraries give the root logger a handler."""
+    logger.propagate = False
+
+
+def shows_live_progress() -> bool:
+    return console.is_terminal and logger.isEnabledFor(logging.INFO)
+
+
+def say(message: str) -> None:
+    logger.info("%s", message)
+
+
+def warn(message: str) -> None:
+    logger.warning("%s", message)

@@ -1,0 +1,30 @@
+"""Where datasets, runs and caches live."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import platformdirs
+
+StrPath = str | os.PathLike[str]
+
+
+def as_paths(given: StrPath | Iterable[StrPath]) -> list[Path]:
+    """One path stands for a list of one."""
+    return [Path(path) for path in ([given] if isinstance(given, str | os.PathLike) else given)]
+
+
+def _from_environment(variable: str, default: str) -> Path:
+    return Path(os.environ.get(variable) or default).expanduser()
+
+
+def data_dir() -> Path:
+    return _from_environment("DGCLI_DATA", "data")
+
+
+def runs_dir() -> Path:
+    return _from_environment("DGCLI_RUNS", "runs")
+
+
+def cache_dir() -> Path:
+    return _from_environment("DGCLI_CACHE", platformdirs.user_cache_dir("dgcli"))

@@ -1,0 +1,1 @@
+"""A prepared dataset as it is stored, and the readers of users' images, tables and captions."""

@@ -1,0 +1,135 @@
+"""A dataset's fingerprint, and the inventory of files that tells quickly whether it still holds."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from dgcli.core.errors import UserError
+from dgcli.core.files import digest_of, replacing
+from dgcli.core.messages import counted, first_few
+from dgcli.core.progress import progress
+from dgcli.dataset.inspection import FILE, describe_file, in_parallel
+from dgcli.dataset.labels import normalized, split_named
+from dgcli.dataset.manifest import Dataset
+from dgcli.dataset.protocols import protocol_of
+from dgcli.dataset.walk import entries, is_image, walk
+
+_REMEDY = "Run the same `dgcli prepare` command again"
+
+
+def fingerprint_of(dataset: Dataset, files: np.ndarray) -> str:
+    """Covers all that training sees, and neither the names nor the places of the files."""
+    columns = {key: value for key, value in vars(dataset.samples).items() if key != "path"}
+    meaning = [dataset.classes, dataset.domains, dataset.protocol, dataset.decoding, dataset.class_texts]
+    return digest_of([*meaning, dataset.captions, columns, hashlib.sha256(files["digest"].tobytes()).hexdigest()])
+
+
+def seal(dataset: Dataset, files: np.ndarray) -> Dataset:
+    """Set the fingerprint and write the inventory, under a name that leaves an earlier manifest's own intact."""
+    unlisted = np.array(sorted(map(_path_key, _unlisted_images(dataset))), "S16")
+    name = f"inventory-{hashlib.sha256(files.tobytes() + unlisted.tobytes()).hexdigest()[:16]}.npz"
+    with replacing(dataset.folder / name) as scratch, scratch.open("wb") as file:
+        np.savez(file, files=files, unlisted=unlisted)
+    provenance = {**dataset.provenance, "inventory": name}
+    return replace(dataset, fingerprint=fingerprint_of(dataset, files), provenance=provenance)
+
+
+def remove_old_inventories(dataset: Dataset) -> None:
+    for path in dataset.folder.glob(f"inventory-{'[0-9a-f]' * 16}.npz"):
+        if path.name != dataset.provenance["inventory"]:
+            path.unlink(missing_ok=True)
+
+
+def check_unchanged(dataset: Dataset) -> None:
+    """Refuse a dataset whose images were edited, added or removed since it was prepared. Writes nothing.
+
+    A dataset that a program saved itself, without `prepare`, has no inventory to compare with.
+    """
+    if "inventory" not in dataset.provenance:
+        return
+    if not dataset.root.is_dir():
+        raise UserError(
+            f"The images of {dataset.name} were in {dataset.root}, which is gone. "
+            f"{_REMEDY}, with --from their new place."
+        )
+    files, unlisted = _read_inventory(dataset)
+    edited, removed = _compare(dataset, files)
+    added = [path for path in _unlisted_images(dataset) if _path_key(path) not in unlisted]
+    changes = [
+        f"{counted(len(paths), 'image')} {how} ({first_few(sorted(paths))})"
+        for how, paths in (("edited", edited), ("added", added), ("removed", removed))
+        if paths
+    ]
+    if changes:
+        raise UserError(
+            f"{dataset.root} has changed since {dataset.name} was prepared: {'; '.join(changes)}. "
+            f"{_REMEDY}, or undo the change."
+        )
+
+
+def _read_inventory(dataset: Dataset) -> tuple[np.ndarray, set[bytes]]:
+    path = dataset.folder / str(dataset.provenance["inventory"])
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+            files, unlisted = stored["files"], set(stored["unlisted"].tolist())
+        if files.dtype == FILE and files.shape == (len(dataset.samples),):
+            return files, unlisted
+    except Exception:  # zipfile and NumPy raise many kinds on a damaged file
+        pass
+    raise UserError(f"{path} is missing or damaged. {_REMEDY}.")
+
+
+def _compare(dataset: Dataset, files: np.ndarray) -> tuple[list[str], list[str]]:
+    paths, root = dataset.samples.path, str(dataset.root)
+    sizes, times = files["size"], files["modified"]
+    edited, removed, touched = [], [], []
+    with progress("Looking for changed images", len(paths)) as meter:
+        for index, path in enumerate(paths):
+            try:
+                status = os.stat(f"{root}/{path}")  # noqa: PTH116
+            except (FileNotFoundError, NotADirectoryError):
+                removed.append(path)
+                continue
+            if status.st_size != sizes[index]:
+                edited.append(path)
+            elif status.st_mtime_ns != times[index]:
+                touched.append(index)
+            meter.advance()
+
+    def hash_again(index: int) -> None:
+        # NumPy drops the zero bytes at the end of a stored string.
+        if describe_file(f"{root}/{paths[index]}")[2].rstrip(b"\0") != files["digest"][index]:
+            edited.append(paths[index])
+
+    in_parallel(hash_again, touched, "Hashing images whose times changed")
+    return edited, removed
+
+
+def _path_key(path: str) -> bytes:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:16].encode()
+
+
+def _unlisted_images(dataset: Dataset) -> Iterator[str]:
+    """Images that lie among the samples without being one. Where a table lists the samples, those do not matter."""
+    if not protocol_of(dataset).chooses_domains or "table" in dataset.provenance:
+        return
+    listed = set(dataset.samples.path)
+    tops = {path.partition("/")[0] for path in listed}
+    classes = set(map(normalized, dataset.classes))
+    for top in entries(dataset.root)[0]:
+        if top in tops or _could_hold_samples(dataset.root / top, classes, len(dataset.domains)):
+            for parts, names in walk(dataset.root / top):
+                folder = "/".join((top, *parts))
+                yield from (path for name in names if is_image(name) and (path := f"{folder}/{name}") not in listed)
+
+
+def _could_hold_samples(folder: Path, classes: set[str], domains: int) -> bool:
+    """Whether another folder is a new domain, split or class, and not, say, one of runs."""
+    folders, files = entries(folder)
+    if split_named(folder.name) or any(normalized(name) in classes for name in folders):
+        return True
+    return domains == 1 and any(map(is_image, files))

@@ -1,0 +1,72 @@
+"""Listing a folder tree without the litter that operating systems and editors leave in it."""
+
+import os
+import sys
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from dgcli.core.errors import UserError
+
+EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+
+_LITTER_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+_LITTER_FILES = {".ds_store", "thumbs.db", "desktop.ini", ".gitkeep"}
+
+Parts = tuple[str, ...]
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(EXTENSIONS)
+
+
+def from_file_system(name: str) -> str:
+    """The UTF-8 reading of a name that an ASCII locale could not decode; any other name as it is."""
+    try:
+        return name.encode("utf-8", "surrogateescape").decode()
+    except UnicodeError:
+        return name
+
+
+def to_file_system(name: str) -> str:
+    """The form of a stored name that opens its file in this locale."""
+    return os.fsdecode(name.encode("utf-8", "surrogateescape")) if sys.getfilesystemencoding() == "ascii" else name
+
+
+def entries(folder: Path) -> tuple[list[str], list[str]]:
+    """The names of a folder's sub-folders and of its files, each sorted by code point."""
+    folders, files = [], []
+    try:
+        with os.scandir(folder) as found:
+            for entry in found:
+                name = entry.name
+                if _is_folder(entry):
+                    if not name.startswith(".") and name.lower() not in _LITTER_FOLDERS:
+                        folders.append(name)
+                elif not name.startswith("._") and name.lower() not in _LITTER_FILES:
+                    files.append(name)
+    except OSError as error:
+        raise UserError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from None
+    return sorted(folders), sorted(files)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself
+        return False
+
+
+def walk(root: Path, leave_out: Collection[Path] = ()) -> Iterator[tuple[Parts, list[str]]]:
+    """Each folder from `root` down, with its files. Links are followed, except one to a folder that it lies in."""
+    top = root.resolve()
+    skipped = {path.resolve() for path in leave_out}
+    pending: list[tuple[Parts, tuple[Path, ...]]] = [((), (*top.parents, top))]
+    while pending:
+        parts, above = pending.pop()
+        folders, files = entries(above[-1])
+        yield parts, files
+        for name in reversed(folders):
+            child = above[-1] / name
+            real = child.resolve() if child.is_symlink() else child
+            if real not in above and real not in skipped:
+                pending.append(((*parts, name), (*above, real)))

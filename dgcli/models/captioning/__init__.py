@@ -1,0 +1,1 @@
+"""GVRT's sentence generator, its losses and its beam search."""

@@ -1,0 +1,1 @@
+"""Model selection, statistics and published figures."""

@@ -1,0 +1,1 @@
+"""Reading runs, whichever program wrote them."""

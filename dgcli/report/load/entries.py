@@ -1,0 +1,116 @@
+"""What a report keeps of a run, whichever program wrote it."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dgcli.dataset.protocols import PROTOCOLS, Metric, Protocol
+from dgcli.runs.folder import RunFolder
+
+
+def canonical(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
+@dataclass(frozen=True)
+class Data:
+    """One copy of a dataset."""
+
+    name: str
+    kind: str
+    protocol: str
+    variant: str
+    fingerprint: str
+    domains: tuple[str, ...]
+
+    @property
+    def rules(self) -> Protocol:
+        return PROTOCOLS[self.protocol](self.kind)
+
+    @property
+    def by_metric(self) -> bool:
+        """Whether its table has a column for each metric, in place of one for each domain."""
+        return not self.rules.chooses_domains
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        """The figures that are reported, the official one first."""
+        return self.rules.metrics
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.rules.columns(self.domains)
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """What the runs of one table row share."""
+
+    data: Data
+    algorithm: str
+    algorithm_label: str
+    preset: str
+    settings: dict[str, Any]
+    overrides: dict[str, Any]
+    transductive: bool = False
+    sources: tuple[str, ...] = ()
+    """Empty when a run trains on every domain but its target."""
+
+    @cached_property
+    def key(self) -> tuple[Data, str, str, str, tuple[str, ...]]:
+        return self.data, self.algorithm, self.preset, canonical([self.settings, self.overrides]), self.sources
+
+    @cached_property
+    def training(self) -> dict[str, Any]:
+        """The settings that bear on accuracy."""
+        return {name: value for name, value in self.settings.items() if name != "refit_generator"}
+
+
+class Step(NamedTuple):
+    """One evaluation."""
+
+    step: int
+    validation: float
+    test: dict[str, float]
+    holdout: dict[str, float]
+    loss: float | None
+
+
+@dataclass(eq=False)
+class Entry:
+    path: Path
+    setup: Setup
+    targets: tuple[str, ...]
+    trial: int
+    draw: int
+    seed: int
+    hparams: dict[str, Any]
+    command: str
+    pair: bool = False
+    """Holds out two domains, for the leave-one-out rule."""
+    status: str = "unfinished"
+    error: str = ""
+    collapsed: bool = False
+    selected_step: int | None = None
+    validation: float = 0.0
+    test: dict[str, dict[str, float]] = field(default_factory=dict)
+    """By target and metric, for the model that source validation kept."""
+    steps: list[Step] = field(default_factory=list)
+    run: RunFolder | None = None
+    """None for DomainBed's own records."""
+
+
+class Problem(NamedTuple):
+    """Something about a run that a reader of the tables should know."""
+
+    kind: str
+    run: str
+    message: str
+
+
+def fixed_sources(data: Data, sources: tuple[str, ...], targets: tuple[str, ...], pair: bool) -> tuple[str, ...]:
+    """The sources, in domain order, if they set a run apart from the usual one held-out domain."""
+    usual = len(targets) == 1 and len(sources) + 1 == len(data.domains)
+    return () if usual or pair or not targets else tuple(name for name in data.domains if name in sources)

@@ -1,0 +1,146 @@
+"""The tables of one dataset: accuracy by target, single-source matrices, grids and the comparison with ERM."""
+
+from collections.abc import Iterator, Sequence
+
+from dgcli.report.analysis.comparisons import Grid, baseline_for
+from dgcli.report.analysis.rows import Row, assignments, grouped, label_of, shown
+from dgcli.report.analysis.selection import RULES
+from dgcli.report.statistics import paired_difference
+from dgcli.report.analysis.tables import Report
+from dgcli.report.render.sheet import EMPTY, METRICS, Sheet, figure, with_counts
+
+_HEADLINE_SETTINGS = ("backbone", "frozen", "steps")
+_MAP_BASELINES = ("erm", "sd")  # those of the GVRT paper's Figure S2
+
+Figures = list[list[float | None]]
+
+
+def titled(report: Report, row: Row, subject: str) -> str:
+    oracle = " (oracle selection)" if report.selection == "oracle" else ""
+    return f"{row.setup.data.name}: {subject}{oracle}"
+
+
+def accuracy_sheet(report: Report, rows: Sequence[Row], subject: str = "accuracy by target domain, %") -> Sheet:
+    domains = list(dict.fromkeys(domain for row in rows for domain in row.targets))
+    tried = {target for row in rows for entry in row.entries if not entry.pair for target in entry.targets}
+    columns = [domain for domain in domains if domain in tried]
+    averaged = any(row.average is not None for row in rows)
+    lines = []
+    for row in rows:
+        cells, n = with_counts([row.cell(domain) for domain in columns])
+        lines.append([row.label, row.setup.preset, *cells, *[figure(row.average)] * averaged, n])
+    notes = protocol_notes(report, rows)
+    if untried := [domain for domain in domains if domain not in tried]:
+        notes.append(f"No run has held out {', '.join(untried)} yet, so there is no average. --target chooses one.")
+    header = ["Algorithm", "Preset", *columns, *["Average"] * averaged, "n"]
+    return Sheet("accuracy", titled(report, rows[0], subject), header, lines, notes)
+
+
+def metrics_sheet(report: Report, rows: Sequence[Row]) -> Sheet:
+    metrics = rows[0].setup.data.metrics
+    lines = []
+    for row in rows:
+        cells, n = with_counts([row.metric(name) for name in metrics])
+        lines.append([row.label, row.setup.preset, *cells, n])
+    header = ["Algorithm", "Preset", *(METRICS[name] for name in metrics), "n"]
+    return Sheet(
+        "accuracy", titled(report, rows[0], "WILDS test split, %"), header, lines, protocol_notes(report, rows)
+    )
+
+
+def protocol_notes(report: Report, rows: Sequence[Row]) -> list[str]:
+    """What the rows share, and so what their labels leave out."""
+    notes = [f"{_spread(rows)}; selected by {RULES[report.selection]}."]
+    for group in grouped(rows, lambda row: row.setup.preset):
+        unlabelled = {
+            name: value
+            for row in group
+            for name, value in (row.setup.settings | row.setup.overrides).items()
+            if name not in row.differs and (name in _HEADLINE_SETTINGS or name in row.setup.overrides)
+        }
+        if unlabelled:
+            notes.append(f"{group[0].setup.preset}: {assignments(unlabelled)}.")
+    notes += [f"Data: {variant}." for variant in dict.fromkeys(row.setup.data.variant for row in rows) if variant]
+    if any(place for row in rows for _, (_, place) in row.picks):
+        notes.append("Runs that differ only in their seed count as further trials.")
+    if any(row.setup.transductive for row in rows):
+        notes.append("A transductive method looks at other test images when it predicts.")
+    return notes
+
+
+def _spread(rows: Sequence[Row]) -> str:
+    most = max(cell.n for row in rows for cell in row.cells.values())
+    return ("No result yet", "One trial, so no standard error", "Mean ± standard error over n trials")[min(most, 2)]
+
+
+def versus_sheets(report: Report, rows: Sequence[Row]) -> Iterator[Sheet]:
+    lines = []
+    for row in rows:
+        if (gap := report.versus_erm(row)) is None or not gap.targets:
+            continue
+        interval = EMPTY if gap.low is None else f"{figure(gap.low, True)} to {figure(gap.high, True)}"
+        targets = "all" if gap.targets == row.targets else ", ".join(gap.targets)
+        label = f"{row.label}, single-source" if row.parts else row.label
+        lines.append([label, row.setup.preset, targets, figure(gap.mean, True), interval, str(gap.n), gap.verdict])
+    if lines:
+        notes = ["Paired by trial, against the ERM row with the same settings; no correction for testing many methods."]
+        if alone := [row.label for row in rows if row not in report.baselines and row.setup.algorithm != "erm"]:
+            notes.append(f"No ERM row shares the settings of: {'; '.join(alone)}.")
+        header = ["Algorithm", "Preset", "Targets", "Difference", "95% interval", "n", "Verdict"]
+        yield Sheet("versus", titled(report, rows[0], "difference from ERM, points"), header, lines, notes, labels=3)
+
+
+def matrix_sheets(report: Report, matrix: Row) -> Iterator[Sheet]:
+    subject = f"{matrix.label}, preset {matrix.setup.preset}, single-source accuracy, %"
+    yield _matrix_sheet(report, matrix, titled(report, matrix, subject))
+    for algorithm in _MAP_BASELINES if matrix.setup.algorithm != "erm" else ():
+        if baseline := baseline_for(matrix, report.matrices, algorithm):
+            subject = f"{matrix.label} minus {baseline.label}, preset {matrix.setup.preset}, points"
+            gaps = difference_map(matrix, baseline)
+            lines = [
+                [source, *(figure(gap, True) for gap in line)]
+                for source, line in zip(matrix.setup.sources, gaps, strict=True)
+            ]
+            header, notes = ["Source", *matrix.targets], ["Columns are targets. Paired by trial."]
+            yield Sheet("map", titled(report, matrix, subject), header, lines, notes, labels=1, shades=_signed(gaps))
+
+
+def difference_map(matrix: Row, baseline: Row) -> Figures:
+    return [
+        [paired_difference({to: ours.scores.get(to, {})}, theirs.scores).mean for to in matrix.targets]
+        for ours, theirs in zip(matrix.parts, baseline.parts, strict=True)
+    ]
+
+
+def _matrix_sheet(report: Report, matrix: Row, title: str) -> Sheet:
+    lines, means = [], []
+    for row in (*matrix.parts, matrix) if len(matrix.parts) > 1 else matrix.parts:
+        cells, n = with_counts([row.cell(target) for target in matrix.targets])
+        lines.append(["Average" if row.parts else row.setup.sources[0], *cells, figure(row.average), n])
+        means.append([None if row.parts else row.cell(target).mean for target in matrix.targets])
+    notes = ["Columns are targets.", *protocol_notes(report, matrix.parts)]
+    return Sheet("map", title, ["Source", *matrix.targets, "Average", "n"], lines, notes, 1, shades=_ranged(means))
+
+
+def grid_sheet(report: Report, grid: Grid) -> Sheet:
+    first, (down, across) = grid.rows[0], grid.names
+    label = label_of(first.setup, {name: value for name, value in first.differs.items() if name not in grid.names})
+    title = titled(report, first, f"{label}, preset {first.setup.preset}, by {down} and {across}, %")
+    header = [down, *(f"{across}={shown(value)}" for value in grid.axes[1])]
+    lines = [[shown(value), *map(figure, line)] for value, line in zip(grid.axes[0], grid.means, strict=True)]
+    notes = [f"Mean over {', '.join(grid.targets)}."]
+    return Sheet("map", title, header, lines, notes, labels=1, shades=_ranged(grid.means))
+
+
+def _known(figures: Figures) -> list[float]:
+    return [value for line in figures for value in line if value is not None] or [0]
+
+
+def _ranged(figures: Figures) -> Figures:
+    low, high = min(_known(figures)), max(_known(figures))
+    return [[None if value is None else (value - low) / (high - low or 1) for value in line] for line in figures]
+
+
+def _signed(figures: Figures) -> Figures:
+    largest = max(map(abs, _known(figures))) or 1
+    return [[None if value is None else value / largest for value in line] for line in figures]

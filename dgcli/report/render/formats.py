@@ -1,0 +1,57 @@
+"""The formats of a report, and writing one to a file."""
+
+from pathlib import Path
+
+from dgcli.core.errors import UserError
+from dgcli.core.names import choose
+from dgcli.report.analysis.tables import Report
+from dgcli.report.render.data_formats import render_csv, render_json
+from dgcli.report.render.page import render_html
+from dgcli.report.render.terminal import render_terminal
+from dgcli.report.render.text_formats import render_latex, render_markdown
+
+_RENDERERS = {
+    "markdown": render_markdown,
+    "latex": render_latex,
+    "csv": render_csv,
+    "json": render_json,
+    "html": render_html,
+}
+_SUFFIXES = {
+    ".txt": "terminal",
+    ".md": "markdown",
+    ".markdown": "markdown",
+    ".tex": "latex",
+    ".csv": "csv",
+    ".json": "json",
+    ".html": "html",
+    ".htm": "html",
+}
+FORMATS = ("terminal", *_RENDERERS)
+
+
+def format_for(name: str | None, out: Path | None) -> str:
+    """The format that was named, or else the one that the file's suffix stands for."""
+    if name is not None:
+        return choose(name, FORMATS, "format")
+    if out is None:
+        return "terminal"
+    if out.suffix.lower() not in _SUFFIXES:
+        raise UserError(f"Cannot tell a format from the name {out}. End it in {', '.join(_SUFFIXES)}, or add --format.")
+    return _SUFFIXES[out.suffix.lower()]
+
+
+def check_destination(out: Path) -> None:
+    if out.is_dir():
+        raise UserError(f"--out {out} is a folder. Name a file, such as {out / 'report.html'}.")
+    if out.is_file():
+        with out.open("rb") as file:
+            start = file.read(64)
+        if b'"format": "dgcli-' in start or out.name == "results.jsonl":
+            raise UserError(f"--out {out} would replace a file of a run or dataset. Choose another name.")
+
+
+def render_report(report: Report, name: str = "terminal", *, details: bool = False) -> str:
+    """`details` lengthens the terminal's tables; the other formats always have them."""
+    name = choose(name, FORMATS, "format")
+    return render_terminal(report, details=details) if name == "terminal" else _RENDERERS[name](report)

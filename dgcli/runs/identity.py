@@ -1,0 +1,142 @@
+"""What `run.json` says of a run, where the run goes, and whether a folder already holds it."""
+
+import platform
+import shlex
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from dgcli.config.recipe import Defaults, Recipe, resolve
+from dgcli.config.request import Request
+from dgcli.config.values import FLAGS
+from dgcli.core.errors import UserError
+from dgcli.core.files import digest_of
+from dgcli.core.names import slug
+from dgcli.core.paths import runs_dir
+from dgcli.dataset.manifest import Dataset
+from dgcli.dataset.protocols import protocol_of
+from dgcli.runs.folder import RECORD, RunFolder
+from dgcli.runs.records import DatasetInfo, InitialWeights, RunRecord
+
+_LIBRARIES = ("dgcli", "torch", "numpy", "pillow", "timm", "transformers", "open_clip_torch")
+
+
+def locate(request: Request, dataset: Dataset, defaults: Defaults, out: Path | None) -> tuple[RunFolder, Recipe]:
+    """The same command always leads to the same folder, also on a machine with other defaults."""
+    run = RunFolder(out) if out else _begun_by(request, dataset)
+    if run is None:
+        recipe = resolve(request, dataset, defaults)
+        run = RunFolder(_default_folder(recipe, dataset))
+        if not run.record_file.exists():
+            return run, recipe
+    return run, resolve(request, dataset, defaults_of(run.record, request) if run.record_file.exists() else defaults)
+
+
+def defaults_of(record: RunRecord, request: Request) -> Defaults:
+    """The very same command resumes as it began, even if a later release has changed the preset."""
+    values = record.settings | record.hparams if record.request == request else {}
+    algo = record.algorithm if record.request.algo is None else None
+    return Defaults(record.preset, record.settings["precision"], algo, values)
+
+
+def new_record(recipe: Recipe, dataset: Dataset, weights: InitialWeights, machine: dict[str, Any]) -> RunRecord:
+    info = DatasetInfo(
+        name=dataset.name,
+        kind=dataset.kind,
+        protocol=dataset.protocol,
+        variant=dataset.variant,
+        fingerprint=dataset.fingerprint,
+        classes=dataset.classes,
+        domains=dataset.domains,
+    )
+    return RunRecord(
+        request=recipe.request,
+        algorithm=recipe.algorithm,
+        algorithm_label=recipe.label,
+        preset=recipe.preset,
+        trial=recipe.request.trial,
+        draw=recipe.request.draw,
+        seed=recipe.seed,
+        sources=recipe.sources,
+        targets=recipe.targets,
+        settings=asdict(recipe.settings),
+        hparams=recipe.hparams,
+        overrides=recipe.overrides,
+        transductive=any(method.transductive for method in recipe.methods),
+        dataset=info,
+        command=rerun_command(recipe, dataset),
+        weights=weights,
+        environment=machine | _versions(),
+    )
+
+
+@cache
+def _versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "system": platform.platform()}
+    for library in _LIBRARIES:
+        try:
+            found[library] = version(library)
+        except PackageNotFoundError:
+            found[library] = "not installed"
+    return found
+
+
+def rerun_command(recipe: Recipe, dataset: Dataset) -> str:
+    request = recipe.request
+    words = ["dgcli", "train", "--algo", recipe.algorithm, "--dataset", request.dataset or dataset.name]
+    words += ["--preset", recipe.preset]
+    if protocol_of(dataset).chooses_domains:
+        words += [word for name in recipe.targets or ["none"] for word in ("--target", name)]
+        words += [word for name in recipe.sources if request.sources for word in ("--source", name)]
+    words += ["--trial", str(request.trial)]
+    numbers = {"draw": request.draw or None, "seed": request.seed, **{flag: getattr(request, flag) for flag in FLAGS}}
+    for flag, value in numbers.items():
+        if flag == "frozen" and value is not None:
+            words.append("--frozen" if value else "--no-frozen")
+        elif value is not None:
+            words += [f"--{flag.replace('_', '-')}", str(value)]
+    words += [word for key, value in request.overrides.items() for word in ("--set", f"{key}={value}")]
+    return shlex.join(words + ["--track-target"] * request.track_target)
+
+
+def _default_folder(recipe: Recipe, dataset: Dataset) -> Path:
+    request = recipe.request
+    asked = [recipe.preset if request.preset else None, recipe.overrides, recipe.sources, recipe.targets, recipe.seed]
+    mark = digest_of([dataset.fingerprint, recipe.algorithm, request.draw, request.track_target, *asked])[:6]
+    domains = f"from-{recipe.sources[0]}" if len(recipe.sources) == 1 else "+".join(recipe.targets) or "all"
+    return runs_dir() / f"{slug(dataset.name)}-{slug(recipe.algorithm)}-{slug(domains)}-t{request.trial}-{mark}"
+
+
+def _begun_by(request: Request, dataset: Dataset) -> RunFolder | None:
+    for file in sorted(runs_dir().glob(f"{slug(dataset.name)}-*-t{request.trial}-??????/{RECORD}")):
+        run = RunFolder(file.parent)
+        with suppress(UserError):  # another run's damage is no reason to stop this one
+            if run.record.request == request and run.record.dataset["fingerprint"] == dataset.fingerprint:
+                return run
+    return None
+
+
+def check_same(run: RunFolder, recipe: Recipe, dataset: Dataset) -> None:
+    stored, asked = _comparable(run.record), _comparable(new_record(recipe, dataset, run.record.weights, {}))
+    # A setting that only a later release knows is no difference: its default keeps the old behaviour.
+    differences = [
+        f"{key} is {stored[key]!r} there and {asked[key]!r} here"
+        for key in stored
+        if key in asked and stored[key] != asked[key]
+    ]
+    if differences:
+        raise UserError(f"{run.path} holds another run: {'; '.join(differences)}. Choose another --out.")
+
+
+def _comparable(record: RunRecord) -> dict[str, Any]:
+    return {
+        **record.model_dump(include={"algorithm", "preset", "sources", "targets", "trial", "draw", "seed"}),
+        "the dataset": record.dataset["name"],
+        "the dataset's fingerprint": record.dataset["fingerprint"][:12],
+        "--track-target": record.request.track_target,
+        **record.settings,
+        **record.hparams,
+    }

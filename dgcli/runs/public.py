@@ -1,0 +1,114 @@
+"""A run as Python callers get it: its records as plain dicts."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NotRequired, TypedDict, cast
+
+from dgcli.core.paths import StrPath
+from dgcli.runs.folder import RunFolder, find_run
+from dgcli.runs.records import DatasetInfo, InitialWeights, Merged, Purpose, Record, Scores
+
+
+class _Identity(TypedDict):
+    algorithm: str
+    preset: str
+    sources: list[str]
+    targets: list[str]
+    transductive: bool
+    command: str
+
+
+class RecordDict(_Identity):
+    request: dict[str, Any]
+    algorithm_label: str
+    trial: int
+    draw: int
+    seed: int
+    settings: dict[str, Any]
+    hparams: dict[str, Any]
+    overrides: dict[str, Any]
+    dataset: DatasetInfo
+    weights: InitialWeights
+    environment: dict[str, Any]
+    merged: NotRequired[Merged]
+    purpose: NotRequired[Purpose]
+    code: NotRequired[dict[str, str]]
+
+
+class LogDict(TypedDict):
+    step: int
+    validation: dict[str, float]
+    validation_score: float
+    validation_loss: float
+    centres: dict[str, float]
+    losses: dict[str, float]
+    seconds: float
+    test: NotRequired[dict[str, float]]
+    test_holdout: NotRequired[dict[str, float]]
+
+
+class ResultDict(TypedDict):
+    """A failed run has only `status`, `error` and `seconds`."""
+
+    status: Literal["done", "failed"]
+    selected_step: int | None
+    validation_accuracy: float
+    validation_score: float
+    test_accuracy: float | None
+    test: dict[str, Scores]
+    collapsed: bool
+    seconds: float
+    warnings: NotRequired[list[str]]
+    final_average: NotRequired[bool]
+    test_holdout: NotRequired[dict[str, float]]
+    error: NotRequired[str]
+
+
+class TrainResult(_Identity, ResultDict):
+    run: str
+    dataset: str
+    members: NotRequired[list[str]]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's folder. It can be given wherever a path can."""
+
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @cached_property
+    def record(self) -> RecordDict:
+        """What was asked for, and what it resolved to."""
+        record = _as_stored(RunFolder(self.path).record)
+        record["request"] |= {key: list(record["request"][key]) for key in ("targets", "sources")}
+        return record
+
+    def result(self) -> ResultDict | None:
+        """How the run ended, or None while it is unfinished."""
+        result = RunFolder(self.path).result()
+        return None if result is None else _as_stored(result)
+
+    def log(self) -> list[LogDict]:
+        """One entry for each evaluation."""
+        return [_as_stored(line) for line in RunFolder(self.path).log()]
+
+
+def open_run(path: StrPath | None = None) -> Run:
+    """The run at `path`, or by default the newest one that holds a model."""
+    return Run(find_run(path).path)
+
+
+def outcome(folder: RunFolder) -> TrainResult:
+    """The result of a run that has ended, with what identifies it."""
+    run = Run(folder.path)
+    identity = {key: value for key, value in run.record.items() if key in _Identity.__annotations__}
+    named = {"run": str(run.path), "dataset": run.record["dataset"]["name"]}
+    return cast(TrainResult, {**named, **identity, **(run.result() or {})})
+
+
+def _as_stored(record: Record) -> Any:
+    return record.model_dump(exclude_unset=True)

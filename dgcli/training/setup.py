@@ -1,0 +1,182 @@
+"""Everything that one run trains with: its data, network and learner."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dgcli.algorithms.base import Batch
+from dgcli.algorithms.draws import Draws
+from dgcli.algorithms.hparams import build
+from dgcli.algorithms.learner import Learner
+from dgcli.algorithms.sources import Sources
+from dgcli.config.recipe import Recipe
+from dgcli.core.devices import seed_torch
+from dgcli.core.errors import UserError
+from dgcli.core.seeds import seed_hash, seeded_rng
+from dgcli.core.threads import in_threads
+from dgcli.data.augment import upload
+from dgcli.data.loader import CachedImageInputs, ImageInputs, Inputs
+from dgcli.data.sampling import DomainSampler, EpochSampler, Sampler
+from dgcli.data.transforms import Preprocessing
+from dgcli.dataset.manifest import Dataset
+from dgcli.dataset.protocols import make_splits
+from dgcli.dataset.splits import joined
+from dgcli.models.backbones import load_backbone
+from dgcli.models.backbones.base import Backbone, BackboneSpec
+from dgcli.models.frozen import FrozenBackbone
+from dgcli.models.network import Adapter, Architecture, Network
+from dgcli.models.saved import ModelCard, make_featurizer
+from dgcli.models.tensors import digest_weights
+from dgcli.models.text_encoders import class_name_weights
+
+_STANDARDIZING_SAMPLE = 20_000
+
+
+class TrainingSetup:
+    """Whatever can be refused is built before whatever takes long."""
+
+    def __init__(self, recipe: Recipe, dataset: Dataset, device: torch.device, workers: int | None = None) -> None:
+        self.recipe, self.dataset, self.device, self.workers = recipe, dataset, device, workers
+        settings = recipe.settings
+        self.splits = make_splits(
+            dataset, recipe.sources, recipe.targets, recipe.request.trial, settings.holdout_fraction
+        )
+        if (recipe.domains_per_step or 0) > len(pools := list(self.splits.train.values())):
+            raise UserError(f"{dataset.name} has {len(pools)} training groups. Lower groups_per_batch to that.")
+        self.frozen: FrozenBackbone | None = None
+        self.network, self.card = self._make_network()
+        self.head_digest = digest_weights(self.network.classifier.state_dict())
+        shape = (self.card.backbone.features,) if self.frozen else (3, settings.image_size, settings.image_size)
+        self.sources, self._dataset_rows = Sources.of(dataset, pools, shape), np.sort(joined(self.splits.train))
+        self.sampler = self._make_sampler()
+        self._seed_new_layers("methods")
+        self.learner = Learner(self.network, recipe.methods, recipe.hparams, self.sources, settings.optimizer)
+        self.training_inputs, self.inputs = self._open_inputs()
+        self._standardize_features()
+
+    def _seed_new_layers(self, part: str) -> None:
+        # Once per part, since loading a pretrained model draws numbers and finding it in a cache does not.
+        shared = self.recipe.settings.init_seed
+        seed_torch(seed_hash(self.recipe.seed if shared is None else shared, part), self.device)
+
+    def _make_sampler(self) -> Sampler:
+        recipe, pools = self.recipe, self.sources.pools
+        balance = self.sources.labels if recipe.hparams["class_balanced"] else None
+        if recipe.domains_per_step and not recipe.by_group:
+            pools = [np.concatenate(pools)]
+            if balance is None:
+                return EpochSampler(pools[0], recipe.per_domain, recipe.seed)
+        return DomainSampler(
+            pools, recipe.per_domain, recipe.seed, balance_labels=balance, domains_per_step=recipe.domains_per_step
+        )
+
+    def _make_network(self) -> tuple[Network, ModelCard]:
+        settings = self.recipe.settings
+        backbone = None
+        if settings.frozen:
+            self.frozen = FrozenBackbone.named(
+                settings.backbone, settings.image_size, settings.pretrained, self.device, settings.precision
+            )
+            spec, digest = self.frozen.spec, self.frozen.digest
+        else:
+            self._seed_new_layers("backbone")
+            backbone = load_backbone(settings.backbone, settings.image_size, pretrained=settings.pretrained)
+            spec, digest = backbone.spec, digest_weights(backbone.state_dict())
+        architecture = self._architecture(spec)
+        self._seed_new_layers("network")
+        network = Network(make_featurizer(architecture, backbone), architecture)
+        if settings.head_init == "class-names":
+            with torch.no_grad():
+                network.class_weights.copy_(class_name_weights(settings.backbone, self.dataset.classes, self.device))
+                network.classifier.bias.zero_()
+        network.place(self.device, settings.precision)
+        if backbone is not None:
+            self._configure_backbone(backbone, network)
+        preprocessing = Preprocessing(settings.image_size, settings.augmentation, spec.mean, spec.std)
+        return network, ModelCard(
+            self.dataset.classes, preprocessing, self.dataset.decoding, spec, digest, architecture, settings.precision
+        )
+
+    def _architecture(self, spec: BackboneSpec) -> Architecture:
+        recipe, settings = self.recipe, self.recipe.settings
+        architecture = Architecture(
+            classes=len(self.dataset.classes),
+            features=spec.features,
+            frozen=settings.frozen,
+            adapter_width=settings.adapter_width if settings.frozen else 0,
+            dropout=recipe.hparams["resnet_dropout"],
+            freeze_bn=settings.freeze_bn,
+            lora_rank=settings.lora_rank,
+            unit_features=settings.head_init == "class-names",
+        )
+        for method in recipe.methods:
+            changes = method.architecture(build(method.Hparams, recipe.hparams), recipe.per_domain)
+            architecture = replace(architecture, **changes)
+        return architecture
+
+    def _configure_backbone(self, backbone: Backbone, network: Network) -> None:
+        for method, needs in self.recipe.needs:
+            lacks_layers = needs.inner_layers and len(backbone.stages()) < 3
+            if lacks_layers or (needs.batch_norm and not network.batch_norms()):
+                what = "the stages of a convolutional network" if lacks_layers else "batch norm"
+                raise UserError(
+                    f"{method.label} needs {what}, which {backbone.spec.name} lacks. Try a ResNet --backbone."
+                )
+        if self.recipe.execution.activation_checkpointing:
+            backbone.checkpoint_activations()
+        if self.recipe.execution.compile:
+            backbone.compile()
+
+    def _open_inputs(self) -> tuple[Inputs, Inputs]:
+        """For training, and for evaluation."""
+        splits, preprocessing, pack = self.splits, self.card.preprocessing, self.recipe.settings.pack
+        tracked = (splits.test, splits.test_holdout) if self.recipe.request.track_target else ()
+        needed = joined(splits.train, splits.validation, *tracked)
+        inputs: Inputs
+        if self.frozen:
+            inputs = self.frozen.features(self.dataset, preprocessing, joined({"": needed}, splits.test), self.workers)
+        elif pack == "native":
+            inputs = CachedImageInputs(self.dataset, pack, needed, preprocessing, self.device, self.workers)
+        else:
+            inputs = ImageInputs(
+                self.dataset.image_path, self.dataset.decoding, preprocessing, self.device, self.workers
+            )
+        if pack == "resized":  # scores stay those of the images that `predict` would see
+            return CachedImageInputs(
+                self.dataset, pack, joined(splits.train), preprocessing, self.device, self.workers
+            ), inputs
+        return inputs, inputs
+
+    def _standardize_features(self) -> None:
+        if isinstance(self.network.featurizer, Adapter) and not self.network.architecture.unit_features:
+            train = joined(self.splits.train)
+            self.network.featurizer.standardize(self.inputs.load(train[:: -(-len(train) // _STANDARDIZING_SAMPLE)]))
+
+    def batch(self, step: int) -> Batch:
+        seed, choice = self.recipe.seed, self.sampler(step)
+        indices = choice.indices
+        for method in self.learner.methods:
+            indices = method.choose(indices, Draws(seed, step, "choose"))
+        indices = indices.flatten()
+        augmented = self.recipe.hparams["data_augmentation"] and not self.frozen
+        x = self.training_inputs.load(
+            self._dataset_rows[indices], seeded_rng(seed, "augment", step) if augmented else None
+        )
+        labels = self.sources.labels[indices]
+        return Batch(x, upload(labels, self.device), labels, indices, choice.domains, Draws(seed, step))
+
+    def batches(self, steps: range, *, ahead: bool | None = None) -> Iterator[Batch]:
+        """A GPU is fed from another thread. On a CPU, that thread would only take cores from training."""
+        if self.device.type == "cuda" and not self.frozen if ahead is None else ahead:
+            return in_threads(self._batch_from_thread, steps, 1)
+        return map(self.batch, steps)
+
+    def _batch_from_thread(self, step: int) -> Batch:
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):  # the current GPU is set per thread
+            return self.batch(step)
+
+    def training_images(self, count: int) -> Iterable[Tensor]:
+        return (batch.x for batch in self.batches(range(min(count, self.recipe.settings.steps))))

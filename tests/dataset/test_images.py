@@ -1,0 +1,115 @@
+import struct
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageCms
+
+from dgcli.core.errors import UserError
+from dgcli.dataset.images import decode, open_rgb
+from tests.support.own_data import encoded, noise, write
+
+
+def flat(mode, colour):
+    return Image.new(mode, (8, 8), colour)
+
+
+def palette():
+    image = flat("P", 1)
+    image.putpalette([0, 0, 0, 200, 30, 40])
+    return image
+
+
+def linear_profile():
+    """sRGB's primaries with a gamma of 1, made by editing the standard profile's curves and name."""
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    curve = profile.index(b"para")
+    profile[curve + 8 : curve + 16] = struct.pack(">HHI", 0, 0, 1 << 16)
+    return bytes(profile).replace("sRGB".encode("utf-16-be"), "line".encode("utf-16-be"))
+
+
+SEEN = {
+    "greyscale": (lambda: encoded(flat("L", 90)), (90, 90, 90)),
+    "one bit": (lambda: encoded(flat("1", 1)), (255, 255, 255)),
+    "palette": (lambda: encoded(palette()), (200, 30, 40)),
+    "cmyk": (lambda: encoded(flat("CMYK", (255, 0, 0, 0)), "JPEG"), (0, 255, 255)),
+    "16-bit png": (lambda: encoded(flat("I;16", 100 * 257)), (100, 100, 100)),
+    "16-bit tiff": (lambda: encoded(flat("I;16B", 100 * 257), "TIFF"), (100, 100, 100)),
+    "16-bit pgm": (lambda: b"P5 1 1 65535\n" + bytes([100, 100]), (100, 100, 100)),
+    "float": (lambda: encoded(flat("F", 0.2), "TIFF"), (51, 51, 51)),
+    "transparent": (lambda: encoded(flat("RGBA", (0, 0, 0, 0))), (255, 255, 255)),
+    "half transparent": (lambda: encoded(flat("RGBA", (255, 0, 0, 128))), (255, 127, 127)),
+    "transparent grey": (lambda: encoded(flat("LA", (0, 0))), (255, 255, 255)),
+    "transparent palette": (lambda: encoded(palette(), transparency=1), (255, 255, 255)),
+    "colour profile": (lambda: encoded(flat("RGB", (55, 55, 55)), icc_profile=linear_profile()), (128, 128, 128)),
+    "damaged profile": (lambda: encoded(flat("RGB", (55, 55, 55)), icc_profile=b"nonsense"), (55, 55, 55)),
+}
+
+
+@pytest.mark.parametrize("form", SEEN)
+def test_an_image_comes_out_as_a_person_sees_it(form):
+    content, colour = SEEN[form]
+    image = open_rgb(write("image.png", content()))
+    assert image.mode == "RGB"
+    assert image.getpixel((0, 0)) == pytest.approx(colour, abs=1)
+
+
+@pytest.mark.parametrize("form", SEEN)
+def test_benchmarks_keep_the_plain_conversion(form):
+    path = write("image.png", SEEN[form][0]())
+    with Image.open(path) as plain:
+        assert open_rgb(path, "domainbed").tobytes() == plain.convert("RGB").tobytes()
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_exif_rotation_is_applied_once(kind):
+    stored = Image.new("RGB", (32, 16), "black")
+    stored.paste("white", (0, 0, 16, 16))
+    exif = Image.Exif()
+    exif[0x0112] = 6  # turn clockwise to view
+    image = open_rgb(write("image.jpg", encoded(stored, kind, exif=exif)))
+    assert image.size == (16, 32)
+    assert image.getpixel((8, 4))[0] > 240 > 15 > image.getpixel((8, 28))[0]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP"])
+def test_a_slightly_truncated_image_loads_with_a_warning_and_a_stump_does_not(kind, capsys, monkeypatch):
+    monkeypatch.setattr("dgcli.dataset.images._warned", set())
+    whole = encoded(noise("cut", (128, 128)), kind)
+    image = open_rgb(write("cut.jpg", whole[: len(whole) * 9 // 10]))
+    assert np.array_equal(np.asarray(image)[32:96], np.asarray(open_rgb(write("whole.jpg", whole)))[32:96])
+    assert capsys.readouterr().err.count("truncated") == 1
+    stump = write("stump.jpg", whole[: len(whole) // 5])
+    with pytest.raises(UserError, match=r"stump\.jpg.*over half"):
+        open_rgb(stump)
+    assert open_rgb(stump, "domainbed").size == (128, 128)
+
+
+def test_threads_do_not_share_their_tolerance():
+    whole = encoded(noise("cut", (128, 128)), "JPEG")
+    paths = [write("whole.jpg", whole), write("cut.jpg", whole[:-500])] * 100
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda path: decode(path, "faithful").truncated, paths)) == [False, True] * 100
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [12_300, 100_000])
+def test_an_image_over_the_limit_is_refused_from_its_header(side):
+    content = bytearray(encoded(flat("RGB", "red")))
+    content[16:24] = struct.pack(">II", side, side)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    with pytest.raises(UserError, match=r"huge\.png.*150 megapixels"):
+        open_rgb(write("huge.png", bytes(content)))
+
+
+@given(st.sampled_from(["JPEG", "PNG", "WEBP"]), st.integers(0, 700), st.binary(max_size=4), st.booleans())
+def test_any_damage_gives_an_image_or_our_error(kind, position, junk, cut):
+    whole = encoded(noise("any"), kind)
+    path = write("any.jpg", whole[:position] + junk + (b"" if cut else whole[position + len(junk) :]))
+    try:
+        assert open_rgb(path).mode == "RGB"
+    except UserError as error:
+        assert "any.jpg" in str(error)
