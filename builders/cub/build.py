@@ -139,7 +139,7 @@ def _check_images(flock: Flock, folders: dict[str, Path], options: Options) -> t
         faults = "\n  ".join([f"{counted(len(bad), 'image')} cannot be read:", *list(bad.values())[:_LISTED_FAULTS]])
         faults += "\n  ..." if len(bad) > _LISTED_FAULTS else ""
         if not options.skip_bad:
-            raise UserError(f"{faults}\nUse a whole copy, or add --skip-bad to go on without those birds.")
+            raise UserError(f"{faults}\nUse a whole copy, or add --skip-bad to continue without those birds.")
         warn(f"{faults}\nThose birds are left out of every domain.")
     birds = [bird for bird in flock.birds if all(folder / bird.name in good for folder in folders.values())]
     usable = Flock(flock.classes, birds, skipped=len(flock.birds) - len(birds))

@@ -1,4 +1,4 @@
-"""The dataset's image folders. Beside each domain lies a record of what made it, so a stopped build can go on."""
+"""The dataset's image folders. Beside each domain lies a record of what made it, so a stopped build can resume."""
 
 import os
 import shutil

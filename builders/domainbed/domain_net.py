@@ -41,11 +41,11 @@ def _read_list(path: Path, domain: str) -> list[str]:
     return images
 
 
-def assemble(benchmark: Benchmark, files: dict[str, Path], listed: set[str] | None, home: Path) -> Path:
+def assemble(benchmark: Benchmark, files: dict[str, Path], listed: set[str] | None, destination: Path) -> Path:
     for domain in benchmark.domains:
 
         def keep(name: str, domain: str = domain) -> bool:
             return listed is None or f"{domain}/{name}" in listed
 
-        unpack(files[f"{domain}.zip"], home / domain, keep, strip=domain)
-    return home
+        unpack(files[f"{domain}.zip"], destination / domain, keep, strip=domain)
+    return destination

@@ -54,7 +54,7 @@ def _download(benchmark: Benchmark, options: Options) -> dict[str, Path]:
         return fetch_all(benchmark.mirror)
     try:
         return fetch_all(benchmark.files)
-    except UserError:  # a full disk or a wrong setting, which a mirror would not mend
+    except UserError:  # a full disk or a wrong setting, which a mirror would not fix
         raise
     except DgcliError as error:
         warn(f"{error}\nTrying a mirror.")
@@ -77,13 +77,13 @@ def _in_place(benchmark: Benchmark, root: Path, origins: list[Path], files: dict
 
 def _files_in(benchmark: Benchmark, top: Path) -> dict[str, Path]:
     """The publisher's files that lie in `top`, or else its Parquet files."""
-    places = [top / name for name in _USUAL_SUBFOLDERS if (top / name).is_dir()]
+    searched = [top / name for name in _USUAL_SUBFOLDERS if (top / name).is_dir()]
     found = {}
     for name in map(_short, benchmark.files):
-        for path in (place / spelt for place in places for spelt in (name, terra.UNPACKED.get(name, name))):
+        for path in (subfolder / spelt for subfolder in searched for spelt in (name, terra.UNPACKED.get(name, name))):
             if path.exists():
                 found[name] = path
-    return found or {path.name: path for place in places for path in sorted(place.glob("*.parquet"))}
+    return found or {path.name: path for subfolder in searched for path in sorted(subfolder.glob("*.parquet"))}
 
 
 def _is_parquet(path: Path) -> bool:
@@ -107,8 +107,8 @@ def _assemble(benchmark: Benchmark, files: dict[str, Path], folder: Path) -> Cop
         return Copy(terra.assemble(benchmark, annotations, images, images_folder(folder, origins)), origins)
     if benchmark.kind == "domain-net":
         listed = domain_net.listed_images(benchmark, files)
-        home = images_folder(folder, [files[name] for name in needed])
-        return Copy(domain_net.assemble(benchmark, files, listed, home), origins, listed)
+        destination = images_folder(folder, [files[name] for name in needed])
+        return Copy(domain_net.assemble(benchmark, files, listed, destination), origins, listed)
     return _from_one_file(benchmark, origins[0], folder)
 
 

@@ -19,17 +19,17 @@ from dgcli.core.space import require_space
 _LABEL_COLUMNS = ("label", "category")
 
 
-def assemble(benchmark: Benchmark, files: list[Path], home: Path) -> Path:
+def assemble(benchmark: Benchmark, files: list[Path], destination: Path) -> Path:
     """The files are numbered by row: a mirror does not promise the original names, nor so their order."""
-    if home.is_dir():
-        return home
-    with staged(home, "parquet") as staging:
+    if destination.is_dir():
+        return destination
+    with staged(destination, "parquet") as staging:
         require_space(staging, sum(path.stat().st_size for path in files), benchmark.label)
         for number, path in enumerate(files):
             for row, (folder, content) in enumerate(_rows(benchmark, path)):
                 (staging / folder).mkdir(parents=True, exist_ok=True)
                 (staging / folder / f"{number:03}-{row:07}{_suffix(content)}").write_bytes(content)
-    return home
+    return destination
 
 
 def _suffix(content: bytes) -> str:

@@ -28,19 +28,23 @@ UNPACKED = {
 _ANNOTATIONS = [f"{part}_annotations.json" for part in ("train", "cis_val", "cis_test", "trans_val", "trans_test")]
 
 
-def assemble(benchmark: Benchmark, annotations: Path, images: Path, home: Path) -> Path:
-    """Sort the images into location/class folders under `home`. Both inputs may be packed or not."""
-    described = _folder_with(unpack(annotations, home / "annotations"), annotations, _ANNOTATIONS[0], _has_annotations)
-    places = _places(benchmark, described)
-    flat = unpack(images, home / "camera-traps", lambda name: PurePosixPath(name).name in places)
-    flat = _folder_with(flat, images, "annotated images", lambda f: any((f / name).is_file() for name in places))
-    present = {name: folders for name, folders in places.items() if (flat / name).is_file()}
-    if missing := [name for name in places if name not in present]:
+def assemble(benchmark: Benchmark, annotations: Path, images: Path, destination: Path) -> Path:
+    """Sort the images into location/class folders under `destination`. Both inputs may be packed or not."""
+    described = _folder_with(
+        unpack(annotations, destination / "annotations"), annotations, _ANNOTATIONS[0], _has_annotations
+    )
+    folders_of_image = _folders_of_images(benchmark, described)
+    flat = unpack(images, destination / "camera-traps", lambda name: PurePosixPath(name).name in folders_of_image)
+    flat = _folder_with(
+        flat, images, "annotated images", lambda f: any((f / name).is_file() for name in folders_of_image)
+    )
+    present = {name: folders for name, folders in folders_of_image.items() if (flat / name).is_file()}
+    if missing := [name for name in folders_of_image if name not in present]:
         warn(f"{images} lacks {counted(len(missing), 'annotated image')}: {first_few(missing, 3)}")
     # Our own unpacked files are linked, which takes no space. A user's are copied, so that they stay theirs alone.
     link = images.is_file()
     with (
-        staged(home / "sorted", digest_of(sorted(present))) as staging,
+        staged(destination / "sorted", digest_of(sorted(present))) as staging,
         progress("Sorting images", len(present)) as meter,
     ):
         if not link:
@@ -51,7 +55,7 @@ def assemble(benchmark: Benchmark, annotations: Path, images: Path, home: Path) 
             for folder in folders:
                 _put(flat / name, staging / folder / name, link)
             meter.advance()
-    return home / "sorted"
+    return destination / "sorted"
 
 
 def _has_annotations(folder: Path) -> bool:
@@ -74,18 +78,18 @@ def _put(original: Path, target: Path, link: bool) -> None:
     shutil.copyfile(original, target)
 
 
-def _places(benchmark: Benchmark, folder: Path) -> dict[str, set[str]]:
+def _folders_of_images(benchmark: Benchmark, folder: Path) -> dict[str, set[str]]:
     """For each file that is kept, its domain/class folders. An image that shows two kept species has two."""
-    places: dict[str, set[str]] = {}
+    folders_of_image: dict[str, set[str]] = {}
     for path in (folder / name for name in _ANNOTATIONS):
         try:
             for name, domain, species in _sightings(json.loads(read_text(path))):
                 if domain in benchmark.counts and species in benchmark.definitions:
-                    places.setdefault(name, set()).add(f"{domain}/{species}")
+                    folders_of_image.setdefault(name, set()).add(f"{domain}/{species}")
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             problem = f"{error} is missing" if isinstance(error, KeyError) else error
             raise UserError(f"{path} is not a whole annotation file ({problem}). Get it again.") from None
-    return places
+    return folders_of_image
 
 
 def _sightings(content: dict[str, Any]) -> list[tuple[str, str, str]]:

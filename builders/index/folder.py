@@ -78,7 +78,7 @@ def _check_in_place(folder: Path, kind: str, options: Options) -> None:
 def _check_same_kind(folder: Path, kind: str) -> None:
     try:
         old = manifest.load(folder)
-    except UserError:  # none yet, or a damaged one, which preparing again mends
+    except UserError:  # none yet, or a damaged one, which preparing again fixes
         return
     if old.kind != kind and old.root.absolute().is_relative_to(folder.absolute()):
         raise UserError(

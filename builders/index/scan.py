@@ -167,14 +167,14 @@ def _number(root: Path, folders: list[_Folder], exact: bool) -> Listing:
             f"domains. Give each class the same name in every domain. {_LAYOUTS}"
         )
     spelt = str if exact else composed
-    paths, labels, places, splits = [], [], [], []
+    paths, labels, domain_numbers, splits = [], [], [], []
     ordered = sorted(zip(keys, folders, strict=True), key=lambda pair: (pair[0], pair[1].split, spelt(pair[1].path)))
     for (domain, label), folder in ordered:
         paths += [f"{folder.path}/{name}" for name in sorted(folder.images, key=spelt)]
         labels += [label] * len(folder.images)
-        places += [domain] * len(folder.images)
+        domain_numbers += [domain] * len(folder.images)
         splits += [folder.split] * len(folder.images)
-    return Listing(classes, domains, Samples(paths, labels, places, split=splits if splits[0] else None))
+    return Listing(classes, domains, Samples(paths, labels, domain_numbers, split=splits if splits[0] else None))
 
 
 def _check_imageless(

@@ -48,7 +48,7 @@ def _report_unreadable(dataset: Dataset, findings: Findings, skip_bad: bool) -> 
     if len(bad) == len(dataset.samples):
         raise UserError(f"{report}\nThat is all of them. Check the paths and the files.")
     if not skip_bad:
-        raise UserError(f"{report}\nReplace or remove them, or add --skip-bad to go on without them.")
+        raise UserError(f"{report}\nReplace or remove them, or add --skip-bad to continue without them.")
     warn(f"{report}\nGoing on without them.")
     return list(bad)
 

@@ -17,7 +17,7 @@ from dgcli.core.text import read_text
 from dgcli.dataset.captions import clean_captions
 from dgcli.dataset.labels import ONLY_DOMAIN, check_class_limit, composed, split_named, tidy, unify
 from dgcli.dataset.manifest import Samples
-from dgcli.dataset.tables import Row, Table, delimited_table, is_json, json_table, json_values
+from dgcli.dataset.tables import Table, TableRow, delimited_table, is_json, json_table, json_values
 
 _PROBES = 100
 
@@ -77,7 +77,7 @@ def open_table(path: Path) -> Table:
     return table
 
 
-def _parse(row: Row, table: Table, path: Path) -> _Image:
+def _parse(row: TableRow, table: Table, path: Path) -> _Image:
     where, cells = f"{path}, {table.unit} {row.number}", row.cells
     for column in ("path", "label", "domain", "split"):
         if column in table.columns and not cells.get(column):

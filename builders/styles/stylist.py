@@ -14,7 +14,7 @@ from dgcli.core.process import usable_cores
 
 _SMALLEST_SIDE = 32  # WCT's deepest level needs two pixels to reflect
 _GPU_BATCH_PIXELS = 2_000_000
-_GPU_THREADS = 3  # while one waits for the card, the others read and write files
+_GPU_THREADS = 3  # while one waits for the GPU, the others read and write files
 
 
 class Stylist:

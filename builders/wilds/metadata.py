@@ -13,7 +13,7 @@ _REMEDY = "Restore the file from the WILDS archive; a spreadsheet changes it whe
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class WildsImage:
     path: Path
     line: int
     cells: dict[str, str]
@@ -42,7 +42,7 @@ class Row:
         return text
 
 
-def read_rows(path: Path, *columns: str) -> Iterator[Row]:
+def read_rows(path: Path, *columns: str) -> Iterator[WildsImage]:
     text = read_text(path)
     separator = max(",;\t", key=text[:4096].lstrip().partition("\n")[0].count)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
@@ -57,6 +57,6 @@ def read_rows(path: Path, *columns: str) -> Iterator[Row]:
         for cells in lines:
             if len(cells) != len(header):
                 raise UserError(f"{path}, line {reader.line_num}, has {len(cells)} cells, not {len(header)}. {_REMEDY}")
-            yield Row(path, reader.line_num, {name: cells[at].strip() for name, at in positions.items()})
+            yield WildsImage(path, reader.line_num, {name: cells[at].strip() for name, at in positions.items()})
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}, is not CSV ({error}). {_REMEDY}") from None

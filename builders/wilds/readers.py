@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from builders.wilds.metadata import Row, read_rows
+from builders.wilds.metadata import WildsImage, read_rows
 
 SPLITS = ("train", "val", "test", "id_val", "id_test")
 
@@ -68,7 +68,7 @@ def _fmow_split(marked: str, year: int) -> str | None:
     return marked if marked == ("val" if year < 2016 else "test") else None
 
 
-def _year(row: Row) -> int:
+def _year(row: WildsImage) -> int:
     try:
         moment = datetime.fromisoformat(row.cells["timestamp"])
         return (moment.astimezone(UTC) if moment.tzinfo else moment).year

@@ -135,6 +135,6 @@ class Common:
     weight_decay: float = hparam(0.0, "Added to the gradient of every parameter.", log10(-6, -2))
     batch_size: int = hparam(32, "Images from each source per step; on WILDS, in all.", log2(3, 5.5), ge=1)
     resnet_dropout: float = hparam(0.0, "Dropout on the features, for any backbone.", choice(0, 0.1, 0.5), lt=1)
-    head_lr_factor: float = hparam(1.0, "Multiplies the rate of everything but the featurizer.", gt=0)
+    head_lr_factor: float = hparam(1.0, "Multiplies the learning rate of everything but the featurizer.", gt=0)
     data_augmentation: bool = hparam(True, "Augment the training images.", only="fine-tuning")
     class_balanced: bool = hparam(False, "Draw every class equally often.")

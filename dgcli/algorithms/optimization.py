@@ -21,7 +21,7 @@ class Optimization:
         weight_decay: float,
         betas: tuple[float, float] = (0.9, 0.999),
     ) -> Optimizer:
-        """Each group has `params`, and may have a `factor` on the rate and a `weight_decay` of its own."""
+        """Each group has `params`, and may have a `factor` on the learning rate and a `weight_decay` of its own."""
         trained = []
         for group in groups:
             learning_rate = lr * group.get("factor", 1)

@@ -67,5 +67,5 @@ def _conflict(first: type[Algorithm], second: type[Algorithm]) -> str | None:
         if second.role in ("risk", "penalty", "network") and not first.takes_losses:
             return f"{first.label} has an update of its own, with no shared forward pass for {second.label} to join"
         if second.drives_optimizer:
-            return f"{first.label} has an update of its own, and {second.label} needs to switch the optimiser"
+            return f"{first.label} has an update of its own, and {second.label} needs to switch the optimizer"
     return None

@@ -39,4 +39,4 @@ def command(
     finally:
         os.environ.clear()
         os.environ.update(before)
-    say(f"Open the gallery and {out / 'report.html'}, or go on in that folder: cd {shlex.quote(str(out))}")
+    say(f"Open the gallery and {out / 'report.html'}, or continue in that folder: cd {shlex.quote(str(out))}")

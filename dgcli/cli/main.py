@@ -50,7 +50,7 @@ def _root(
 def _describe(error: OSError) -> str:
     where = f" ({error.filename})" if error.filename else ""
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return f"The disk is full{where}. Free some space (see `dgcli cache`), then run the same command to go on."
+        return f"The disk is full{where}. Free some space (see `dgcli cache`), then run the same command to resume."
     return f"{error.strerror or error}{where}. Check the path and its permissions, then run the same command again."
 
 

@@ -33,7 +33,7 @@ def command(
         list[str] | None, typer.Option("--url", help="Download from here instead; repeat for more mirrors.")
     ] = None,
     verify: Annotated[bool, typer.Option("--verify/--no-verify", help="Decode every image once.")] = True,
-    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Go on without images that cannot be read.")] = False,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Continue without images that cannot be read.")] = False,
     weights: Annotated[Path | None, typer.Option(help="cub-dg: a folder that holds the style models' files.")] = None,
     art: Model = None,
     paint: Model = None,

@@ -16,24 +16,28 @@ class Settings:
     steps: int = hparam(5001, "Number of updates.", ge=1)
     eval_every: int = hparam(300, "Steps between evaluations.", ge=1)
     holdout_fraction: float = hparam(0.2, "Share of each source kept for validation.", gt=0, lt=1)
-    augmentation: Transform = hparam("domainbed", "How images are framed and augmented.")
+    augmentation: Transform = hparam("domainbed", "How images are cropped, resized and augmented.")
     augment_validation: bool = hparam(False, "Validate on augmented images, as DomainBed does.", only="fine-tuning")
     freeze_bn: bool = hparam(True, "Batch norm keeps its stored statistics.", only="fine-tuning")
-    optimizer: Literal["adam", "sgd"] = hparam("adam", "SGD has momentum 0.9.")
-    schedule: Literal["constant", "cosine", "decay"] = hparam("constant", "decay is 0.96 per pass over the data.")
-    warmup_steps: int = hparam(0, "The rate rises linearly over these first steps.")
+    optimizer: Literal["adam", "sgd"] = hparam("adam", "The optimizer: adam, or sgd with momentum 0.9.")
+    schedule: Literal["constant", "cosine", "decay"] = hparam(
+        "constant", "The learning rate schedule: constant, cosine, or decay by 0.96 each epoch."
+    )
+    warmup_steps: int = hparam(0, "The learning rate rises linearly over these first steps.")
     epochs: int = hparam(0, "WILDS: passes over the data, in place of steps and eval_every.")
     groups_per_batch: int = hparam(2, "WILDS: groups in a batch, for methods that compare groups.", ge=1)
     adapter_width: int = hparam(128, "Hidden units of the adapter.", ge=1, only="frozen")
     lora_rank: int = hparam(0, "Fine-tune a ViT through LoRA of this rank; 0 tunes all of it.", only="fine-tuning")
-    head_init: Literal["random", "class-names"] = hparam("random", "class-names needs an open_clip backbone.")
+    head_init: Literal["random", "class-names"] = hparam(
+        "random", "How the head starts: random, or from class-names with an open_clip backbone."
+    )
     init_seed: int | None = hparam(None, "Seeds the new layers alone, so that runs can be merged.")
     refit_generator: bool = hparam(False, "`explain` fits a new generator in place of GVRT's own.")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = hparam(
-        "auto", "Of the backbone; auto takes half precision where the hardware has it."
+        "auto", "The backbone's precision; auto takes half precision where the hardware has it."
     )
     pack: Literal["exact", "auto", "none", "native", "resized"] = hparam(
-        "exact", "Decode images once: exact where that changes no pixel, auto also by resizing.", only="fine-tuning"
+        "exact", "The decoded-image cache: exact uses it where no pixel changes, auto also resizes.", only="fine-tuning"
     )
 
 

@@ -1,4 +1,4 @@
-"""Applying views to pixels. The batched functions run on any device and never wait for it."""
+"""Cropping, resizing and recolouring pixels. The batched functions run on any device and never wait for it."""
 
 import numpy as np
 import torch
@@ -112,7 +112,7 @@ def _shift_hue(images: Tensor, shift: Tensor | float) -> Tensor:
 
 
 def finish(cropped: Tensor, draws: TransformDraws, preprocessing: Preprocessing) -> Tensor:
-    """From framed N x 3 x S x S values of 0 to 255 to the network's input."""
+    """From cropped and resized N x 3 x S x S values of 0 to 255 to the network's input."""
     images = cropped.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
     if draws.colours is not None:
         (recolour_each if images.device.type == "cpu" else recolour)(images, draws.colours)

@@ -21,7 +21,7 @@ from dgcli.dataset.manifest import Dataset, Decoding
 T = TypeVar("T")
 
 _CARD_SHARE = 0.25
-"""A pack stays on the card if it takes no more than this share of the free memory."""
+"""The decoded-image cache stays on the GPU if it takes no more than this share of the free memory."""
 
 
 class Inputs(Protocol):
@@ -78,7 +78,7 @@ class ImageInputs:
 
 
 class CachedImageInputs(ImageInputs):
-    """Images from the pack, framed in batches on an accelerator. Those outside `needed` come from their files."""
+    """Images from the decoded-image cache, cropped and resized in batches. Those outside `needed` come from files."""
 
     def __init__(
         self,

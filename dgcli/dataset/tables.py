@@ -31,7 +31,7 @@ Accept = Callable[[set[str]], bool]
 """Whether a header with these columns is the one sought."""
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     number: int
     cells: dict[str, str]
     captions: list[str]
@@ -41,8 +41,8 @@ class Table(NamedTuple):
     columns: set[str]
     ignored: list[str]
     unit: str
-    """What `Row.number` counts: `line` or `record`."""
-    rows: Iterator[Row]
+    """What `TableRow.number` counts: `line` or `record`."""
+    rows: Iterator[TableRow]
 
 
 def _meanings(header: list[str], path: Path) -> dict[str, list[int]]:
@@ -88,7 +88,7 @@ def json_values(text: str, path: Path) -> list[Any]:
             value, position = decoder.raw_decode(text, found.start())
             values.append(value)
     except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}. Mend that line.") from None
+        raise UserError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}. Fix that line.") from None
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be a table or a caption file.") from None
     return values[0] if len(values) == 1 and isinstance(values[0], list) else values
@@ -111,9 +111,9 @@ def json_table(records: list[Any], path: Path, accept: Accept) -> Table | None:
     if not accept(columns):
         return None
 
-    def rows() -> Iterator[Row]:
+    def rows() -> Iterator[TableRow]:
         for number, record in enumerate(records, 1):
-            values, row, where = list(record.values()), Row(number, {}, []), f"{path}, record {number}"
+            values, row, where = list(record.values()), TableRow(number, {}, []), f"{path}, record {number}"
             for column, positions in layouts[tuple(record)].items():
                 value = values[positions[0]]
                 if column == "caption":
@@ -197,7 +197,7 @@ def _rows(
     header: list[str],
     meanings: dict[str, list[int]],
     delimiter: str,
-) -> Iterator[Row]:
+) -> Iterator[TableRow]:
     width, titles = len(header), [name.strip() for name in header]
     single = {column: positions[0] for column, positions in meanings.items() if column != "caption"}
     for number, raw in records:
@@ -214,4 +214,4 @@ def _rows(
             cells[width - 1] = f"{delimiter} ".join(filter(None, cells[width - 1 :]))
         cells += [""] * (width - len(cells))
         captions = [cells[position] for position in meanings.get("caption", ()) if cells[position]]
-        yield Row(number, {column: cells[position] for column, position in single.items()}, captions)
+        yield TableRow(number, {column: cells[position] for column, position in single.items()}, captions)

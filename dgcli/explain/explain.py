@@ -164,7 +164,7 @@ class _Explanation:
                 folder / "tsne.png",
                 np.stack([group.features[row].numpy() for group, row in rows]),
                 self.model.network.class_weights.detach().cpu().numpy(),
-                [self.model.card.classes[group.labels[row]] for group, row in rows if group.labels is not None],
+                [self.model.spec.classes[group.labels[row]] for group, row in rows if group.labels is not None],
                 [group.domains[row] for group, row in rows if group.domains],
             )
             drawn["t-SNE of training images and of those explained above."] = folder / "tsne.png"

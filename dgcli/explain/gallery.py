@@ -40,7 +40,7 @@ def _is_noun_phrase(sentence: str) -> bool:
 
 def describe(model: TrainedModel, subjects: Subjects, sentences: Sequence[str] | None) -> list[dict[str, Any]]:
     """Each image's top classes and sentence."""
-    classes = model.card.classes
+    classes = model.spec.classes
     top = subjects.logits.softmax(1).topk(min(_TOP, len(classes)))
     described = []
     for row, (probabilities, ranked) in enumerate(zip(top.values.tolist(), top.indices.tolist(), strict=True)):
@@ -71,13 +71,13 @@ def make_cards(
         for batch in in_batches(rows, 8):
             heat = heat_maps(model, images.load(batch), subjects.predicted[batch].to(model.device))
             for position, row in enumerate(batch):
-                image = pictures.as_seen(subjects.paths[row], model.card.preprocessing, _LARGE)
+                image = pictures.as_seen(subjects.paths[row], model.spec.preprocessing, _LARGE)
                 heated = None if heat is None else pictures.overlay(image, heat[position].cpu().numpy())
                 shown = {"image": pictures.jpeg_uri(image), "heat": heated and pictures.jpeg_uri(heated)}
                 cards.append({**described[row], **shown, **_evidence(model, subjects, row, training)})
             meter.advance(len(batch))
     if not cards[0]["heat"]:
-        warn(f"{model.card.backbone.name} has no layer that dgcli can draw a heat map from.")
+        warn(f"{model.spec.backbone.name} has no layer that dgcli can draw a heat map from.")
     return cards
 
 
@@ -88,7 +88,7 @@ def _evidence(model: TrainedModel, subjects: Subjects, row: int, training: Subje
         features, weights, chosen, runner_up, training.features if training else features[None], _REASONS
     )
     return {
-        "runner_up": model.card.classes[runner_up],
+        "runner_up": model.spec.classes[runner_up],
         "margin": float(subjects.logits[row, chosen] - subjects.logits[row, runner_up]),
         "rationale": [{**vars(reason), "example": reason.example if training else None} for reason in reasons],
         "neighbours": nearest(features[None], training.features, _NEIGHBOURS)[0] if training else [],
@@ -122,6 +122,6 @@ def write_gallery(
 
 
 def _example(model: TrainedModel, training: Subjects, row: int) -> dict[str, str]:
-    image = pictures.as_seen(training.paths[row], model.card.preprocessing, _SMALL)
-    label = "" if training.labels is None else model.card.classes[training.labels[row]]
+    image = pictures.as_seen(training.paths[row], model.spec.preprocessing, _SMALL)
+    label = "" if training.labels is None else model.spec.classes[training.labels[row]]
     return {"image": pictures.jpeg_uri(image), "path": training.names[row], "label": label}

@@ -49,7 +49,7 @@ def training_corpus(dataset: Dataset, train: np.ndarray) -> Corpus:
 
 def stored_generator(model: TrainedModel) -> Explainer | None:
     """The generator that the run already has, if it needs no fitting."""
-    file, shape = model.run.generator_file, model.card.architecture
+    file, shape = model.run.generator_file, model.spec.architecture
     if not file.exists():
         return None if model.run.record.typed_settings().refit_generator else model.network.explainer
     weights, description = read_weights(file, GENERATOR_FORMAT)

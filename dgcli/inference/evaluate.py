@@ -93,7 +93,7 @@ def evaluate(
         data = other
         names = [choose(name, data.domains, f"domain of {data.name}") for name in domains] or data.domains
         parts, kinds = {name: Splitter(data).whole_test(name) for name in names}, dict.fromkeys(names, "all")
-    labels = _model_labels(data, model.card.classes)
+    labels = _model_labels(data, model.spec.classes)
     scores, predicted = score_parts(model.network, model.dataset_inputs(data, joined(parts)), data, parts, labels)
     detailed: dict[str, DomainScores] = {}
     for name, indices in parts.items():
@@ -101,7 +101,7 @@ def evaluate(
         detailed[name] = {
             **scores[name],
             "split": kinds[name],
-            "classes": {model.card.classes[int(c)]: a for c, a in by_class.items()},
+            "classes": {model.spec.classes[int(c)]: a for c, a in by_class.items()},
         }
     files = write_leaderboard_files(run, data, predicted) if data is not other else []
     tested = {name: part for name, part in scores.items() if kinds[name] != "validation"}

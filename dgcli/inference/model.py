@@ -23,16 +23,16 @@ class TrainedModel:
     def __init__(self, run: RunFolder, device: str = "auto") -> None:
         _check_has_model(run)
         self.run, self.device = run, choose_device(device)
-        self.network, self.card = load_model(run.model_file)
-        precision = self.card.precision
+        self.network, self.spec = load_model(run.model_file)
+        precision = self.spec.precision
         if precision not in ("float32", fastest_precision(self.device)):
             say(f"The run used {precision}, which this device lacks; it is computed in float32.")
             precision = "float32"
         self.network.place(self.device, precision)
         self.backbone = (
-            FrozenBackbone(run.backbone_file, self.device, precision) if self.card.architecture.frozen else None
+            FrozenBackbone(run.backbone_file, self.device, precision) if self.spec.architecture.frozen else None
         )
-        if self.backbone and self.backbone.digest != self.card.backbone_digest:
+        if self.backbone and self.backbone.digest != self.spec.backbone_digest:
             raise BACKBONE_FORMAT.damaged(run.backbone_file, "it is not the backbone that the model was trained on")
 
     def own_data(self, dataset: Dataset | None = None) -> tuple[Dataset, Splits]:
@@ -43,12 +43,12 @@ class TrainedModel:
 
     def dataset_inputs(self, dataset: Dataset, needed: np.ndarray) -> Inputs:
         if self.backbone:
-            return self.backbone.features(dataset, self.card.preprocessing, needed)
-        return ImageInputs(dataset.image_path, dataset.decoding, self.card.preprocessing, self.device)
+            return self.backbone.features(dataset, self.spec.preprocessing, needed)
+        return ImageInputs(dataset.image_path, dataset.decoding, self.spec.preprocessing, self.device)
 
     def file_images(self, paths: Sequence[Path]) -> ImageInputs:
         # A user's files are shown as a person sees them, whatever decoding a benchmark's own images need.
-        return ImageInputs(paths.__getitem__, "faithful", self.card.preprocessing, self.device)
+        return ImageInputs(paths.__getitem__, "faithful", self.spec.preprocessing, self.device)
 
     def file_inputs(self, paths: Sequence[Path]) -> Inputs:
         images = self.file_images(paths)

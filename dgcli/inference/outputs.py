@@ -89,8 +89,8 @@ def all_outputs(
     """Features and logits on the CPU, in the order of `indices`."""
     features = torch.empty(len(indices), network.architecture.features)
     logits = torch.empty(len(indices), network.architecture.classes)
-    for rows, some_features, some_logits in forward_batches(network, inputs, indices, domains):
-        features[rows], logits[rows] = some_features.cpu(), some_logits.cpu()
+    for rows, batch_features, batch_logits in forward_batches(network, inputs, indices, domains):
+        features[rows], logits[rows] = batch_features.cpu(), batch_logits.cpu()
         if meter:
             meter.advance(len(rows))
     return features, logits

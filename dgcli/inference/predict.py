@@ -43,9 +43,9 @@ def predict(
         raise UserError(f"--top must be at least 1, not {top}.")
     files = image_files(as_paths(paths))
     model = TrainedModel(find_run(run), device)
-    if model.card.architecture.support:
+    if model.spec.architecture.support:
         say("This model is transductive: each prediction depends on the other images given with it.")
-    classes = model.card.classes
+    classes = model.spec.classes
     predictions: list[dict[str, Any]] = [{} for _ in files]
     with progress("Predicting", len(files)) as meter:
         for rows, _, logits in forward_batches(model.network, model.file_inputs(files), np.arange(len(files))):

@@ -23,7 +23,7 @@ MODEL_FORMAT = Format("dgcli-model", 1, "Restore it from a copy, or delete the r
 
 
 @dataclass(frozen=True)
-class ModelCard:
+class ModelSpec:
     classes: list[str]
     preprocessing: Preprocessing
     decoding: Decoding
@@ -45,36 +45,36 @@ def make_featurizer(architecture: Architecture, backbone: Backbone | None) -> nn
     return backbone
 
 
-def save_model(path: Path, network: Network, card: ModelCard) -> None:
+def save_model(path: Path, network: Network, spec: ModelSpec) -> None:
     vocabulary = network.explainer.vocabulary if network.explainer else None
-    card = replace(card, architecture=network.architecture, vocabulary=vocabulary)
-    write_weights(path, MODEL_FORMAT, network.state_dict(), {"card": asdict(card)})
+    spec = replace(spec, architecture=network.architecture, vocabulary=vocabulary)
+    write_weights(path, MODEL_FORMAT, network.state_dict(), {"card": asdict(spec)})
 
 
-def load_model(path: Path) -> tuple[Network, ModelCard]:
+def load_model(path: Path) -> tuple[Network, ModelSpec]:
     weights, description = read_weights(path, MODEL_FORMAT)
     try:
-        card = _read_card(description["card"])
-        network = _empty_network(card)
+        spec = _read_spec(description["card"])
+        network = _empty_network(spec)
         network.load_state_dict(weights)
     except (KeyError, ValueError, TypeError, RuntimeError, DgcliError) as error:
         raise MODEL_FORMAT.damaged(path, f"its network cannot be built: {' '.join(str(error).split())[:300]}") from None
-    return network.eval(), card
+    return network.eval(), spec
 
 
-def _read_card(content: Any) -> ModelCard:
-    return TypeAdapter(ModelCard).validate_python(content)
+def _read_spec(content: Any) -> ModelSpec:
+    return TypeAdapter(ModelSpec).validate_python(content)
 
 
-def _empty_network(card: ModelCard) -> Network:
-    architecture = card.architecture
+def _empty_network(spec: ModelSpec) -> Network:
+    architecture = spec.architecture
     members = [
-        make_featurizer(architecture, None if architecture.frozen else rebuild_backbone(card.backbone))
+        make_featurizer(architecture, None if architecture.frozen else rebuild_backbone(spec.backbone))
         for _ in range(architecture.members)
     ]
     network = Network(
         members[0] if len(members) == 1 else SideBySide(members, architecture.unit_features), architecture
     )
-    if card.vocabulary:
-        network.explainer = Explainer(card.vocabulary, architecture.features, architecture.classes)
+    if spec.vocabulary:
+        network.explainer = Explainer(spec.vocabulary, architecture.features, architecture.classes)
     return network

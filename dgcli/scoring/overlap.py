@@ -90,21 +90,21 @@ def _smoothed(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
 
 def _rouge_l(candidate: str, references: Sequence[str]) -> float:
     words = candidate.split(" ")
-    places: dict[str, int] = defaultdict(int)
+    word_bits: dict[str, int] = defaultdict(int)
     for position, word in enumerate(words):
-        places[word] |= 1 << position
+        word_bits[word] |= 1 << position
     precision = recall = 0.0
     for reference in references:
         expected = reference.split(" ")
-        common = _common_subsequence(places, len(words), expected)
+        common = _common_subsequence(word_bits, len(words), expected)
         precision, recall = max(precision, common / len(words)), max(recall, common / len(expected))
     return (1 + _RECALL_WEIGHT) * precision * recall / (recall + _RECALL_WEIGHT * precision) if precision else 0.0
 
 
-def _common_subsequence(places: dict[str, int], length: int, other: list[str]) -> int:
+def _common_subsequence(word_bits: dict[str, int], length: int, other: list[str]) -> int:
     """The longest one's length, with a whole row of the usual table held in the bits of one integer."""
     row = full = (1 << length) - 1
     for word in other:
-        if matches := row & places.get(word, 0):
+        if matches := row & word_bits.get(word, 0):
             row = ((row + matches) | (row - matches)) & full
     return length - row.bit_count()

@@ -60,7 +60,7 @@ class Slurm:
         try:
             queue.follow()
         except KeyboardInterrupt:
-            say(f"Submitted jobs go on. The same command follows them again; `scancel --name {name}` stops them.")
+            say(f"The jobs keep running. The same command follows them again; `scancel --name {name}` stops them.")
             raise
 
     def submit(self, folder: Path, name: str, work: list["Requeuing"]) -> list[str]:

@@ -32,7 +32,7 @@ class Executor(Protocol):
         """Whether the jobs will have a GPU, which decides the default preset."""
 
     def execute(self, folder: Path, tasks: list[Task], status: Status, *, frozen: bool) -> None:
-        """Try every task, and tell the board how each one ended."""
+        """Try every task, and tell the status how each one ended."""
 
 
 @dataclass

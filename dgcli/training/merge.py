@@ -79,7 +79,7 @@ def _merge(runs: list[RunFolder], method: str, out: StrPath | None, device: str)
             if first.backbone:
                 first.backbone.share(merged.backbone_file)
             validation = validator.validate(network, splits.validation)
-            conclude(merged, network, first.card, validator, splits, None, validation, time.monotonic() - started)
+            conclude(merged, network, first.spec, validator, splits, None, validation, time.monotonic() - started)
     assert merged.record.merged
     return {**outcome(merged), "members": merged.record.merged["kept"]}
 
@@ -103,7 +103,7 @@ def _check_records(runs: Sequence[RunFolder], *, same_start: bool) -> None:
 def _network_like(first: TrainedModel, run: RunFolder) -> Network:
     model = TrainedModel(run, str(first.device))
     ours, theirs = (
-        (replace(m.card.architecture, dropout=0), m.card.preprocessing, m.backbone and m.backbone.digest)
+        (replace(m.spec.architecture, dropout=0), m.spec.preprocessing, m.backbone and m.backbone.digest)
         for m in (first, model)
     )
     if ours != theirs:

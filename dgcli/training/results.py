@@ -6,7 +6,7 @@ from dgcli.core.log import warn
 from dgcli.dataset.splits import Splits
 from dgcli.inference.evaluate import mean_of, score_parts, write_leaderboard_files
 from dgcli.models.network import Network
-from dgcli.models.saved import ModelCard, save_model
+from dgcli.models.saved import ModelSpec, save_model
 from dgcli.runs.folder import RunFolder
 from dgcli.runs.records import RESULT_FORMAT, Result, Validation
 from dgcli.training.validation import Validator
@@ -15,7 +15,7 @@ from dgcli.training.validation import Validator
 def conclude(
     run: RunFolder,
     network: Network,
-    card: ModelCard,
+    spec: ModelSpec,
     validator: Validator,
     splits: Splits,
     step: int | None,
@@ -23,7 +23,7 @@ def conclude(
     seconds: float,
 ) -> None:
     dataset = validator.dataset
-    save_model(run.model_file, network, card)
+    save_model(run.model_file, network, spec)
     test, predicted = score_parts(network, validator.inputs, dataset, splits.test)
     write_leaderboard_files(run, dataset, predicted)
     accuracy = float(np.mean(list(validation.validation.values())))

@@ -28,7 +28,7 @@ from dgcli.models.backbones import load_backbone
 from dgcli.models.backbones.base import Backbone, BackboneSpec
 from dgcli.models.frozen import FrozenBackbone
 from dgcli.models.network import Adapter, Architecture, Network
-from dgcli.models.saved import ModelCard, make_featurizer
+from dgcli.models.saved import ModelSpec, make_featurizer
 from dgcli.models.tensors import digest_weights
 from dgcli.models.text_encoders import class_name_weights
 
@@ -47,9 +47,9 @@ class TrainingSetup:
         if (recipe.domains_per_step or 0) > len(pools := list(self.splits.train.values())):
             raise UserError(f"{dataset.name} has {len(pools)} training groups. Lower groups_per_batch to that.")
         self.frozen: FrozenBackbone | None = None
-        self.network, self.card = self._make_network()
+        self.network, self.spec = self._make_network()
         self.head_digest = digest_weights(self.network.classifier.state_dict())
-        shape = (self.card.backbone.features,) if self.frozen else (3, settings.image_size, settings.image_size)
+        shape = (self.spec.backbone.features,) if self.frozen else (3, settings.image_size, settings.image_size)
         self.sources, self._dataset_rows = Sources.of(dataset, pools, shape), np.sort(joined(self.splits.train))
         self.sampler = self._make_sampler()
         self._seed_new_layers("methods")
@@ -73,7 +73,7 @@ class TrainingSetup:
             pools, recipe.per_domain, recipe.seed, balance_labels=balance, domains_per_step=recipe.domains_per_step
         )
 
-    def _make_network(self) -> tuple[Network, ModelCard]:
+    def _make_network(self) -> tuple[Network, ModelSpec]:
         settings = self.recipe.settings
         backbone = None
         if settings.frozen:
@@ -96,7 +96,7 @@ class TrainingSetup:
         if backbone is not None:
             self._configure_backbone(backbone, network)
         preprocessing = Preprocessing(settings.image_size, settings.augmentation, spec.mean, spec.std)
-        return network, ModelCard(
+        return network, ModelSpec(
             self.dataset.classes, preprocessing, self.dataset.decoding, spec, digest, architecture, settings.precision
         )
 
@@ -132,7 +132,7 @@ class TrainingSetup:
 
     def _open_inputs(self) -> tuple[Inputs, Inputs]:
         """For training, and for evaluation."""
-        splits, preprocessing, pack = self.splits, self.card.preprocessing, self.recipe.settings.pack
+        splits, preprocessing, pack = self.splits, self.spec.preprocessing, self.recipe.settings.pack
         tracked = (splits.test, splits.test_holdout) if self.recipe.request.track_target else ()
         needed = joined(splits.train, splits.validation, *tracked)
         inputs: Inputs

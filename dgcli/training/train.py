@@ -75,8 +75,8 @@ def _announce(recipe: Recipe, dataset: Dataset, device: torch.device, run: RunFo
 
 
 def _execute(setup: TrainingSetup, run: RunFolder, listeners: list[Listener]) -> None:
-    card = setup.card
-    weights = InitialWeights(name=card.backbone.name, digest=card.backbone_digest, head=setup.head_digest)
+    spec = setup.spec
+    weights = InitialWeights(name=spec.backbone.name, digest=spec.backbone_digest, head=setup.head_digest)
     if not run.record_file.exists():
         machine = {"device": devices.describe(setup.device), "threads": torch.get_num_threads()}
         RUN_FORMAT.write(run.record_file, identity.new_record(setup.recipe, setup.dataset, weights, machine))
@@ -92,4 +92,4 @@ def _execute(setup: TrainingSetup, run: RunFolder, listeners: list[Listener]) ->
         return
     if setup.frozen:
         setup.frozen.share(run.backbone_file)
-    conclude(run, setup.network, card, loop.validator, setup.splits, step, validation, loop.elapsed())
+    conclude(run, setup.network, spec, loop.validator, setup.splits, step, validation, loop.elapsed())

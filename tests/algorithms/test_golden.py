@@ -9,7 +9,6 @@ from torch import nn
 
 from dgcli.algorithms.methods.mixstyle import mix_styles
 from dgcli.algorithms.methods.swad import find_valley
-from dgcli.config.recipe import resolve
 from dgcli.config.request import Request
 from tests.support.learners import (
     ConvFeaturizer,
@@ -19,6 +18,7 @@ from tests.support.learners import (
     listed_dataset,
     make_batch,
     make_learner,
+    resolve_for_gpu,
 )
 from tests.support.needs import shared
 
@@ -160,7 +160,7 @@ def test_golden_hyperparameters():
     assert len(cases) > 90
     for case in cases:
         request = Request(case["algorithm"], preset="domainbed", draw=case["hparams_seed"], trial=case["trial_seed"])
-        ours = {**fixed, **resolve(request, benchmark(case["dataset"]), gpu=True).hparams}
+        ours = {**fixed, **resolve_for_gpu(request, benchmark(case["dataset"])).hparams}
         assert {key: ours[key] for key in case["hparams"]} == pytest.approx(case["hparams"], rel=1e-12), case
 
 
@@ -168,4 +168,4 @@ def test_golden_run_seeds():
     for setup in golden("hparams")["sweep_jobs"]:
         targets = tuple(f"d{position}" for position in setup["test_envs"])
         request = Request(setup["algorithm"], targets=targets, draw=setup["hparams_seed"], trial=setup["trial_seed"])
-        assert resolve(request, benchmark(setup["dataset"]), gpu=True).seed == setup["seed"]
+        assert resolve_for_gpu(request, benchmark(setup["dataset"])).seed == setup["seed"]

@@ -193,7 +193,7 @@ def test_names_combine_in_one_order(typed, names):
         ("swad+sma", "its own average"),
         ("fish+ridg", "update of its own"),
         ("mixup+dann", "whole update"),
-        ("dann+erm++", "switch the optimiser"),
+        ("dann+erm++", "switch the optimizer"),
         ("rsc+groupdro", "classification loss"),
         ("mtl+bn-adapt", "other test images"),
         ("rigd", "Did you mean 'ridg'"),
@@ -216,7 +216,7 @@ class RefusingToWait(TorchDispatchMode):
         return function(*arguments, **(keywords or {}))
 
 
-# GVRT has a path of its own for CPUs, where waiting is free; test_every_method checks it on a card.
+# GVRT has a path of its own for CPUs, where waiting is free; test_every_method checks it on a GPU.
 STEPPING = [name for name in registry.algorithms() if name not in ("gvrt", "zero-shot")]
 
 

@@ -11,7 +11,7 @@ from dgcli.core import devices
 from dgcli.core.log import logger
 from dgcli.core.process import keep_freed_memory, usable_cores
 
-# Those that use a card come first, in case its time runs out.
+# Those that use a GPU come first, in case its time runs out.
 TOPICS = ("training", "methods", "styling", "commands", "scoring", "report", "indexing")
 
 

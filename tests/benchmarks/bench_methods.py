@@ -73,7 +73,9 @@ def ridg_rows(classes, erm_step, device):
 
 def checkpoint_row(dataset):
     setup = TrainingSetup(
-        resolve(untrained("ridg", dataset, "resnet50", "cpu", image_size=32), dataset, Defaults("domainbed", "float32")),
+        resolve(
+            untrained("ridg", dataset, "resnet50", "cpu", image_size=32), dataset, Defaults("domainbed", "float32")
+        ),
         dataset,
         torch.device("cpu"),
     )

@@ -39,7 +39,7 @@ def compare(architecture, steps, device):
             resident = 96 / step_seconds(request, dataset, device)
             share = f"{images / ours / resident:.0%}"
             yield Row(
-                f"{work}, beside a batch on the card",
+                f"{work}, beside a batch on the GPU",
                 f"{images / ours:.0f} images/s",
                 f"{resident:.0f} images/s",
                 share,

@@ -50,6 +50,8 @@ def untrained(algo, dataset, backbone, device, *, steps=None, image_size=None, *
 def step_seconds(request, dataset, device):
     """One update on a batch that is already on the device."""
     where = devices.choose_device(device)
-    setup = TrainingSetup(resolve(request, dataset, Defaults("domainbed", devices.fastest_precision(where))), dataset, where)
+    setup = TrainingSetup(
+        resolve(request, dataset, Defaults("domainbed", devices.fastest_precision(where))), dataset, where
+    )
     batch, burst = setup.batch(0), 1 if device == "cpu" else 10
     return seconds(lambda: [setup.learner.update(batch) for _ in range(burst)], 2) / burst

@@ -168,7 +168,9 @@ def test_whatever_part_was_left_the_next_command_finishes(server, left):
 
 def test_a_killed_download_is_finished_by_the_next(server):
     wanted = source(server.add("a.zip", CONTENT, "cut", "silent"))
-    with subprocess.Popen([sys.executable, "-c", f"from builders.download import *; fetch({wanted!r})"]) as process:
+    with subprocess.Popen(
+        [sys.executable, "-c", f"from builders.fetch.download import *; fetch({wanted!r})"]
+    ) as process:
         assert server.stalled.wait(60)
         process.kill()
     assert not list(downloads_dir().glob("*/a.zip"))

@@ -214,7 +214,7 @@ def test_accents_survive_an_ascii_locale(source):
     dgcli_process("prepare", "folder", "--from", source, "--name", "ascii", env=plain)
     assert load("ascii").fingerprint == prepared(source).fingerprint
     check_unchanged(load("ascii"))
-    script = "from builders import fingerprint as f, manifest as m; f.check_unchanged(m.load(m.locate('mine')))"
+    script = "from dgcli.dataset import fingerprint as f, manifest as m; f.check_unchanged(m.load(m.locate('mine')))"
     subprocess.run([sys.executable, "-c", script], env=plain, check=True)
 
 

@@ -8,12 +8,12 @@ import pytest
 from dgcli.algorithms import registry
 from dgcli.cli.main import COMMANDS
 from dgcli.config import presets
-from dgcli.config.recipe import default_preset, resolve
+from dgcli.config.recipe import default_preset
 from dgcli.config.request import Request
 from dgcli.config.values import all_fields
 from dgcli.core.files import locked
 from tests.support.cli import command_line, dgcli, dgcli_process
-from tests.support.learners import listed_dataset
+from tests.support.learners import listed_dataset, resolve_for_gpu
 from tests.support.toy import FROZEN, toy_dataset, toy_folder
 
 
@@ -132,7 +132,7 @@ def test_default_presets_and_the_papers_released_forms():
     dataset = listed_dataset([[0, 1]] * 4, captions=[["a"]] * 8)
 
     def hparams(algo, preset):
-        return resolve(Request(algo, preset=preset), dataset, gpu=True).hparams
+        return resolve_for_gpu(Request(algo, preset=preset), dataset).hparams
 
     for algo in ("mtl", "arm", "selfreg"):
         assert [hparams(algo, preset)["as_released"] for preset in ("domainbed", "ridg-paper", "best")] == [
@@ -140,7 +140,7 @@ def test_default_presets_and_the_papers_released_forms():
             True,
             False,
         ]
-    assert [resolve(Request(preset=name), dataset, gpu=True).algorithm for name in ("best", "laptop")] == [
+    assert [resolve_for_gpu(Request(preset=name), dataset).algorithm for name in ("best", "laptop")] == [
         "ridg+erm++",
         "erm",
     ]

@@ -100,7 +100,7 @@ def test_the_heat_lies_on_the_object_of_the_class_asked_for(base):
     image[:, 20:60, 20:60], image[:, 100:140, 100:140] = (
         torch.tensor(c)[:, None, None] for c in ([0.9, 0.15, 0.15], [0.1, 0.2, 0.9])
     )
-    shown = model.card.preprocessing
+    shown = model.spec.preprocessing
     image = (image - torch.tensor(shown.mean)[:, None, None]) / torch.tensor(shown.std)[:, None, None]
     red, blue = heat_maps(model, torch.stack([image, image]), torch.tensor([2, 0]))
     assert red[20:60, 20:60].mean() > 2 * red[100:140, 100:140].mean()

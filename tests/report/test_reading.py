@@ -146,7 +146,8 @@ def test_args_that_change_within_a_run_are_refused():
 def test_report_imports_no_torch():
     write_run()
     code = (
-        "import sys; from dgcli.report.tables import build_report; from dgcli.report.formats import FORMATS, render\n"
+        "import sys; from dgcli import build_report, render_report as render\n"
+        "from dgcli.report.render.formats import FORMATS\n"
         "[render(build_report(), name) for name in FORMATS]; sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0

@@ -13,6 +13,7 @@ from dgcli.algorithms.draws import Draws
 from dgcli.algorithms.hparams import build
 from dgcli.algorithms.learner import Learner
 from dgcli.algorithms.sources import Sources
+from dgcli.config.recipe import Defaults, default_preset, resolve
 from dgcli.dataset.manifest import Dataset, Samples
 from dgcli.models.network import Architecture, Network
 
@@ -89,3 +90,7 @@ def assert_close(ours, expected, tolerance=1e-9):
     ours = ours.detach().numpy() if isinstance(ours, torch.Tensor) else ours
     expected = expected.detach().numpy() if isinstance(expected, torch.Tensor) else expected
     np.testing.assert_allclose(ours, expected, rtol=0, atol=tolerance)
+
+
+def resolve_for_gpu(request, dataset):
+    return resolve(request, dataset, Defaults(default_preset(dataset.kind, gpu=True)))

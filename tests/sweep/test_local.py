@@ -105,5 +105,5 @@ def test_workers_cover_the_visible_cards_or_the_cores(monkeypatch):
 
 
 @pytest.mark.cuda
-def test_two_jobs_share_a_card(start):
+def test_two_jobs_share_a_gpu(start):
     assert len(run_sweep(Spec(**start.spec, trials=2), executor=Local("cuda", 2)).done) == 2

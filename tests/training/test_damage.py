@@ -89,7 +89,7 @@ def test_any_bytes_give_a_result_or_our_own_error(stored, name, start, junk, cut
         assert name in str(error)
 
 
-@given(form=st.sampled_from([RUN_FORMAT, RESULT_FORMAT, LOG_FORMAT]), content=JSON, version=JSON)
+@given(form=st.sampled_from([RUN_FORMAT.format, RESULT_FORMAT.format, LOG_FORMAT.format]), content=JSON, version=JSON)
 def test_any_json_is_refused_by_name(form, content, version):
     for document in (content, {"format": form.name, "version": version, "checksum": content}):
         with pytest.raises(UserError, match="some-file"):
@@ -109,7 +109,7 @@ def test_a_newer_format_asks_for_an_upgrade(stored):
     weights, description = read_weights(run.model_file, MODEL_FORMAT)
     write_weights(run.model_file, replace(MODEL_FORMAT, version=99), weights, description)
     assert "Upgrade dgcli" in dgcli("evaluate", run.path, status=2).err
-    replace(RUN_FORMAT, version=99).write(run.record_file, {})
+    replace(RUN_FORMAT.format, version=99).write(run.record_file, {})
     assert "Upgrade dgcli" in dgcli("evaluate", run.path, status=2).err
     torch.save({"version": 99}, run.checkpoint_file)
     with pytest.raises(UserError, match="Upgrade dgcli"):
@@ -136,11 +136,11 @@ def test_a_strangers_files_run_no_code(stored):
 
 def test_a_model_file_cannot_name_something_to_fetch(stored):
     run = copy_of(stored, "model.safetensors")
-    network, card = load_model(run.model_file)
+    network, spec = load_model(run.model_file)
     backbone = replace(
-        card.backbone, library="timm", config={"architecture": "local-dir:elsewhere", "image_size": None, "pool": None}
+        spec.backbone, library="timm", config={"architecture": "local-dir:elsewhere", "image_size": None, "pool": None}
     )
-    hostile = replace(card, backbone=backbone, architecture=replace(card.architecture, frozen=False))
+    hostile = replace(spec, backbone=backbone, architecture=replace(spec.architecture, frozen=False))
     write_weights(run.model_file, MODEL_FORMAT, network.state_dict(), {"card": asdict(hostile)})
     with pytest.raises(UserError, match="Unknown timm backbone"):
         load_model(run.model_file)

@@ -40,9 +40,9 @@ def test_diwa_is_the_mean_of_the_weights_and_other_commands_read_it(base):
 def test_restricted_diwa_leaves_out_a_run_that_hurts():
     members(FROZEN, "--set", "init_seed=0", "--set", "optimizer=sgd", rates=(0.02, 0.03, 0.02))
     spoilt = RunFolder(Path("runs/m/2"))
-    network, card = load_model(spoilt.model_file)
+    network, spec = load_model(spoilt.model_file)
     network.classifier.weight.data *= -50
-    save_model(spoilt.model_file, network, card)
+    save_model(spoilt.model_file, network, spec)
     merged = dgcli("merge", "runs/m", "--method", "diwa-restricted", "--json").json
     assert sorted(Path(member).name for member in merged["members"]) == ["0", "1"]
 

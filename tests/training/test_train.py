@@ -205,7 +205,7 @@ def test_checkpointed_activations_and_the_pack_change_no_weight():
     for name, setting in variants.items():
         train("--out", name, "--set", setting, "--set", "freeze_bn=true")
     assert len({Path(name, "model.safetensors").read_bytes() for name in variants}) == 1
-    assert [open_run(name).record.settings["pack"] for name in variants] == ["none", "native", "native"]
+    assert [open_run(name).record["settings"]["pack"] for name in variants] == ["none", "native", "native"]
 
 
 def test_batches_made_ahead_are_the_same_batches():

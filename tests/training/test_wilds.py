@@ -3,12 +3,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dgcli.config.recipe import resolve
 from dgcli.config.request import Request
 from dgcli.dataset import manifest
 from dgcli.runs.folder import RunFolder
 from tests.support.cli import dgcli
-from tests.support.learners import listed_dataset
+from tests.support.learners import listed_dataset, resolve_for_gpu
 from tests.support.miniatures import miniature
 
 SMALL = ("--preset", "wilds", "--backbone", "tiny-cnn", "--image-size", 16, "--set", "epochs=2", "--json")
@@ -16,7 +15,7 @@ SMALL = ("--preset", "wilds", "--backbone", "tiny-cnn", "--image-size", 16, "--s
 
 def official(kind, algo="erm", preset="wilds"):
     dataset = listed_dataset(np.zeros((10, 100), int), kind=kind, protocol="wilds", split=["train"] * 1000)
-    return resolve(Request(algo, preset=preset), dataset, gpu=True)
+    return resolve_for_gpu(Request(algo, preset=preset), dataset)
 
 
 def test_the_ridg_papers_camelyon17_set_up():

@@ -1,4 +1,4 @@
-"""Adaptive risk minimisation, with a context network."""
+"""Adaptive risk minimization, with a context network."""
 
 from __future__ import annotations
 

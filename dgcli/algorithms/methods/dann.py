@@ -25,8 +25,8 @@ class DANN(Update):
 
     @dataclass(frozen=True)
     class Hparams:
-        lr_g: float = hparam(5e-5, "Rate of the network.", gt=0, like="lr")
-        lr_d: float = hparam(5e-5, "Rate of the discriminator.", gt=0, like="lr")
+        lr_g: float = hparam(5e-5, "Learning rate of the network.", gt=0, like="lr")
+        lr_d: float = hparam(5e-5, "Learning rate of the discriminator.", gt=0, like="lr")
         weight_decay_g: float = hparam(0.0, "Weight decay of the network.", like="weight_decay")
         weight_decay_d: float = hparam(0.0, "Weight decay of the discriminator.", log10(-6, -2))
         lambda_: float = hparam(1.0, "Weight of the adversarial loss.", log10(-2, 2))

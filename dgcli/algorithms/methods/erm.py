@@ -1,4 +1,4 @@
-"""Empirical risk minimisation."""
+"""Empirical risk minimization."""
 
 from dgcli.algorithms.roles import Penalty
 

@@ -19,7 +19,7 @@ class ERMPlusPlus(SMA):
     @dataclass(frozen=True)
     class Hparams:
         linear_steps: int = hparam(500, "The last step at which only the head moves.")
-        linear_lr: float = hparam(5e-5, "Rate of those steps.", gt=0, like="lr")
+        linear_lr: float = hparam(5e-5, "Learning rate of those steps.", gt=0, like="lr")
         sma_start: int = hparam(600, "The update at which averaging starts.", ge=1)
 
     def setup(self) -> None:

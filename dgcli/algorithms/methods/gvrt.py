@@ -32,7 +32,7 @@ class GVRT(Penalty):
         reward_weight: float = hparam(1.0, "Weight of the REINFORCE term inside the explanation loss.")
         reward_start: int = hparam(0, "The step at which that term joins.")
         reward_baseline: bool = hparam(False, "Subtract the other sentences' mean reward.")
-        text_lr: float | None = hparam(None, "Rate of the two modules, if not that of the head.", gt=0)
+        text_lr: float | None = hparam(None, "Learning rate of the two modules, if not that of the head.", gt=0)
         text_weight_decay: float | None = hparam(None, "Their weight decay, if not that of the rest.")
         text_batch: int = hparam(0, "Images per step that train the generator; 0 takes all.")
         max_words: int = hparam(80, "Sentences are cut here in training.", ge=2)

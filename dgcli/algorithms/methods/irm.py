@@ -1,4 +1,4 @@
-"""Invariant risk minimisation."""
+"""Invariant risk minimization."""
 
 from __future__ import annotations
 

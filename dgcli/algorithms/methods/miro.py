@@ -29,7 +29,7 @@ class MIRO(Penalty):
     @dataclass(frozen=True)
     class Hparams:
         ld: float = hparam(0.1, "Weight of the regulariser.", choice(1, 0.1, 0.01, 0.001))
-        lr_mult: float = hparam(10.0, "Multiplies the rate of the variances.", gt=0)
+        lr_mult: float = hparam(10.0, "Multiplies the learning rate of the variances.", gt=0)
 
     hp: Hparams
 

@@ -11,7 +11,7 @@ from dgcli.algorithms.roles import Penalty
 
 class SD(Penalty):
     name, label, paper = "sd", "SD", "Pezeshki et al., 2021"
-    summary = "Penalises large logits."
+    summary = "Penalizes large logits."
 
     @dataclass(frozen=True)
     class Hparams:

@@ -11,7 +11,7 @@ from dgcli.algorithms.methods.annealing import Annealed
 
 class VREx(Annealed):
     name, label, paper = "vrex", "VREx", "Krueger et al., 2021"
-    summary = "Penalises the variance of the sources' losses."
+    summary = "Penalizes the variance of the sources' losses."
     needs = Needs(sources=2)
 
     @dataclass(frozen=True)

@@ -27,12 +27,12 @@ class BeamOptions:
 @torch.no_grad()
 def decode(explainer: Explainer, features: Tensor, labels: Tensor, decoding: BeamOptions) -> list[str]:
     sentences = []
-    for some_features, some_labels in zip(features.split(_BATCH), labels.split(_BATCH), strict=True):
-        condition = explainer.condition(explainer.projection(some_features), some_labels)
+    for batch_features, batch_labels in zip(features.split(_BATCH), labels.split(_BATCH), strict=True):
+        condition = explainer.condition(explainer.projection(batch_features), batch_labels)
         candidates, totals = _beam_search(explainer, condition, decoding)
         merit = totals / candidates.lengths
         if decoding.rerank:
-            wanted = some_labels.repeat_interleave(decoding.beam)[:, None]
+            wanted = batch_labels.repeat_interleave(decoding.beam)[:, None]
             merit += decoding.rerank * explainer.sentence_classifier(candidates).log_softmax(1).gather(1, wanted)[:, 0]
         best = merit.view(-1, decoding.beam).argmax(1) + decoding.beam * torch.arange(
             len(condition), device=merit.device

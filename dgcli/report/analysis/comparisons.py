@@ -5,8 +5,8 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from dgcli.report.analysis.rows import Row, grouped, label_of
-from dgcli.report.statistics import Cell, mean, mean_if_whole, score_against
 from dgcli.report.load.entries import canonical
+from dgcli.report.statistics import Cell, mean, mean_if_whole, score_against
 
 _TOP = 5
 

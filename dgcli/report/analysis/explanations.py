@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from dgcli.core.errors import UserError
 from dgcli.report.analysis.rows import Row
-from dgcli.report.statistics import mean_if_whole
 from dgcli.report.load.entries import Entry, Problem
+from dgcli.report.statistics import mean_if_whole
 
 SCORES = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "ROUGE-L", "CIDEr-D")
 SHARES = ("distinct", "sentence_accuracy", "human_accuracy")

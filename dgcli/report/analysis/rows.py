@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from dgcli.report.analysis.selection import Candidate, Selected
-from dgcli.report.statistics import Cell, Replicate, cell_of, mean_if_whole, trial_means
 from dgcli.report.load.entries import Entry, Setup, canonical
+from dgcli.report.statistics import Cell, Replicate, cell_of, mean_if_whole, trial_means
 
 Item = TypeVar("Item")
 ByTarget = dict[str, dict[Replicate, float]]

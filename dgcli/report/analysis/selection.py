@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dgcli.core.names import choose
-from dgcli.report.statistics import Replicate, mean
 from dgcli.report.load.entries import Entry, Problem
 from dgcli.report.load.own_runs import read_run
+from dgcli.report.statistics import Replicate, mean
 from dgcli.runs.folder import RunFolder
 
 RULES = {

@@ -12,9 +12,9 @@ from dgcli.report.analysis.problems import KINDS, problems_of
 from dgcli.report.analysis.published import Published, published_for
 from dgcli.report.analysis.rows import Row, label_rows, make_row, matrices_of
 from dgcli.report.analysis.selection import by_row, rule_named, select
-from dgcli.report.statistics import Difference, paired_difference
 from dgcli.report.load.entries import Entry, Problem
 from dgcli.report.load.reading import Found, read_folders
+from dgcli.report.statistics import Difference, paired_difference
 
 
 @dataclass

@@ -8,8 +8,8 @@ from typing import Any
 
 from dgcli.core.errors import UserError
 from dgcli.core.log import warn
-from dgcli.report.statistics import mean
 from dgcli.report.load.entries import Data, Entry, Setup, Step, fixed_sources
+from dgcli.report.statistics import mean
 
 RECORDS = "results.jsonl"
 PRESET = "imported"

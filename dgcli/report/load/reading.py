@@ -1,4 +1,4 @@
-"""Finding the runs under some folders. One that cannot be read is named, and the rest go on."""
+"""Finding the runs under some folders. One that cannot be read is named, and the rest are read."""
 
 import os
 from collections.abc import Iterator, Sequence

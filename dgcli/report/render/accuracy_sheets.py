@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dgcli.report.analysis.comparisons import Grid, baseline_for
 from dgcli.report.analysis.rows import Row, assignments, grouped, label_of, shown
 from dgcli.report.analysis.selection import RULES
-from dgcli.report.statistics import paired_difference
 from dgcli.report.analysis.tables import Report
 from dgcli.report.render.sheet import EMPTY, METRICS, Sheet, figure, with_counts
+from dgcli.report.statistics import paired_difference
 
 _HEADLINE_SETTINGS = ("backbone", "frozen", "steps")
 _MAP_BASELINES = ("erm", "sd")  # those of the GVRT paper's Figure S2

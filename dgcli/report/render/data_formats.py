@@ -10,10 +10,10 @@ from typing import Any
 from dgcli.report.analysis.explanations import Explained
 from dgcli.report.analysis.published import Published
 from dgcli.report.analysis.rows import Row
-from dgcli.report.statistics import Cell
 from dgcli.report.analysis.tables import Report
 from dgcli.report.render.accuracy_sheets import difference_map
 from dgcli.report.render.layout import explanation_paper
+from dgcli.report.statistics import Cell
 
 _CSV_HEADER = (
     "dataset", "algorithm", "label", "preset", "selection", "domain", "metric", "mean", "se", "n",

@@ -86,8 +86,8 @@ def domain_bars(rows: dict[str, Row], targets: Sequence[str]) -> str:
         known = [(x + shift, row.cell(target)) for x, target in enumerate(targets) if row.cell(target).n]
         heights = [cell.mean or 0 for _, cell in known]
         errors = [math.nan if cell.se is None else cell.se for _, cell in known]
-        places, bar_style = [x for x, _ in known], {"elinewidth": 1, "ecolor": "#1c2433"}
-        handles[name] = axes.bar(places, heights, 0.9 * width, yerr=errors, color=COLOURS[place], error_kw=bar_style)
+        positions, bar_style = [x for x, _ in known], {"elinewidth": 1, "ecolor": "#1c2433"}
+        handles[name] = axes.bar(positions, heights, 0.9 * width, yerr=errors, color=COLOURS[place], error_kw=bar_style)
         for (x, cell), height in zip(known, heights, strict=True) if len(rows) * len(targets) <= 32 else ():
             axes.text(x, height + (cell.se or 0) + 1, f"{height:.1f}", ha="center", va="bottom", fontsize=7.5)
     axes.set_xticks(range(len(targets)), [_short(target, 24) for target in targets])

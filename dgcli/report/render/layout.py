@@ -7,7 +7,6 @@ from dgcli.report.analysis.explanations import Explained
 from dgcli.report.analysis.published import Published
 from dgcli.report.analysis.rows import Row, assignments, grouped
 from dgcli.report.analysis.selection import RULES
-from dgcli.report.statistics import Cell
 from dgcli.report.analysis.tables import Report
 from dgcli.report.render.accuracy_sheets import (
     accuracy_sheet,
@@ -18,6 +17,7 @@ from dgcli.report.render.accuracy_sheets import (
     versus_sheets,
 )
 from dgcli.report.render.sheet import EMPTY, METRICS, Sheet, figure, with_counts, with_error
+from dgcli.report.statistics import Cell
 
 _SHOWN_SCORES = ("BLEU-4", "METEOR", "CIDEr-D", "ROUGE-L")
 

@@ -16,11 +16,11 @@ from dgcli.core.log import warn
 from dgcli.core.messages import counted
 from dgcli.report.analysis.explanations import winning_entries
 from dgcli.report.analysis.rows import Row, matrices_of
-from dgcli.report.statistics import mean
 from dgcli.report.load.entries import Entry, Step
 from dgcli.report.load.own_runs import read_steps
 from dgcli.report.render import figures
 from dgcli.report.render.sheet import plain
+from dgcli.report.statistics import mean
 from dgcli.runs.folder import RunFolder
 from dgcli.runs.records import Result
 
@@ -96,7 +96,7 @@ def _bars(rows: Sequence[Row], targets: Sequence[str], name: Callable[[Row], str
 
 @contextmanager
 def _named_if_damaged() -> Iterator[None]:
-    """The tables do not rest on these files, so the page goes on without the one picture."""
+    """The tables do not rest on these files, so the page continues without the one picture."""
     try:
         yield
     except (UserError, OSError) as error:
