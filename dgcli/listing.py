@@ -33,7 +33,10 @@ def algorithms() -> Rows:
         {
             "name": method.name,
             "label": method.label,
+            "full_name": method.full_name,
             "paper": method.paper,
+            "title": method.title,
+            "url": method.url,
             "summary": method.summary,
             "role": method.role,
             "needs": method.needs.describe(),

@@ -48,7 +48,9 @@ def command(
 
 
 def _print_method(method: dict[str, Any]) -> None:
-    print_line(f"{method['label']} ({method['paper']}): {method['summary']}")
+    print_line(": ".join(filter(None, [method["label"], method["full_name"]])))
+    print_line(method["summary"])
+    print_line(f"Paper: {', '.join(filter(None, [method['title'], method['paper'], method['url']])) or 'none'}")
     print_line(f"Needs: {', '.join(method['needs']) or 'nothing special'}\n")
     header, cells = _COLUMNS["settings"]
     print_table(header, map(cells, method["hparams"]), "Hyper-parameters, for --set (more: dgcli list settings)")
@@ -61,8 +63,14 @@ def _short(value: Any) -> str:
 _COLUMNS: dict[str, tuple[list[str], Callable[[dict[str, Any]], list[str]]]] = {
     "datasets": (["Name", "Prepared", "About"], lambda r: [r["name"], "yes" if r["prepared"] else "", r["summary"]]),
     "algorithms": (
-        ["Name", "Paper", "Needs", "Hyper-parameters"],
-        lambda r: [r["name"], r["paper"], ", ".join(r["needs"]), ", ".join(h["name"] for h in r["hparams"])],
+        ["Name", "Method", "Paper", "Needs", "Hyper-parameters"],
+        lambda r: [
+            r["name"],
+            r["full_name"],
+            r["paper"],
+            ", ".join(r["needs"]),
+            ", ".join(h["name"] for h in r["hparams"]),
+        ],
     ),
     "presets": (["Name", "About"], lambda r: [r["name"], r["description"]]),
     "sweeps": (["Name", "About"], lambda r: [r["name"], r["description"]]),

@@ -68,10 +68,15 @@ def test_the_python_example_runs_and_every_public_name_is_documented(capsys):
 
 
 def test_the_methods_page_has_every_method_with_its_paper_needs_and_hyperparameters():
-    rows = {line.split("`")[1]: line for line in page("methods.md").splitlines() if line.startswith("| `")}
+    lines = page("methods.md").splitlines()
     for method in listing.algorithms():
-        for fact in (method["paper"], *method["needs"], *(f"`{field['name']}`" for field in method["hparams"])):
-            assert fact in rows[method["name"]]
+        rows = " ".join(line for line in lines if line.startswith(f"| `{method['name']}` |"))
+        shown = " ".join(dgcli("list", method["name"]).out.split())
+        about = [method[key].rstrip(".") for key in ("full_name", "paper", "title", "summary")]
+        assert all(about)
+        assert [fact for fact in (*about, method["url"]) if fact not in rows or fact not in shown] == []
+        for fact in (*method["needs"], *(f"`{field['name']}`" for field in method["hparams"])):
+            assert fact in rows
 
 
 def test_the_commands_page_has_every_command_setting_and_preset():

@@ -12,7 +12,10 @@ from dgcli.algorithms.roles import ForwardPass, PredictionRule
 
 class BNAdaptation(PredictionRule):
     name, label, paper = "bn-adapt", "BN-Adapt", "Schneider et al., 2020"
-    summary = "Trains as usual, and normalises test images by their own statistics."
+    full_name = "Batch normalization adaptation"
+    title = "Improving Robustness against Common Corruptions by Covariate Shift Adaptation"
+    url = "https://arxiv.org/abs/2006.16971"
+    summary = "Removes covariate shift by estimating batch norm's statistics from the test images."
     needs, transductive = Needs(batch=2, pixels=True, batch_norm=True), True
     defaults: ClassVar = {"freeze_bn": False}
 
@@ -27,6 +30,9 @@ class BNAdaptation(PredictionRule):
 
 class ARMBN(ForwardPass, BNAdaptation):
     name, label, paper = "arm-bn", "ARM-BN", "Zhang et al., 2021"
-    summary = "Normalises each source's batch by its own statistics, in training and in testing."
+    full_name = "Adaptive risk minimization with batch normalization"
+    title = "Adaptive Risk Minimization: Learning to Adapt to Domain Shift"
+    url = "https://arxiv.org/abs/2007.02931"
+    summary = "Meta-learns to adapt through batch norm, with one domain's statistics in training and in testing."
     needs = Needs(per_domain=True, batch=2, pixels=True, batch_norm=True)
     separate_passes = True

@@ -21,7 +21,10 @@ _BASE_TEMPERATURE = 0.07
 
 class CAD(Penalty):
     name, label, paper = "cad", "CAD", "Ruan et al., 2022"
-    summary = "Asks each image's neighbours to come from other sources."
+    full_name = "Contrastive adversarial domain bottleneck"
+    title = "Optimal Representations for Covariate Shift"
+    url = "https://arxiv.org/abs/2201.00057"
+    summary = "Minimizes a contrastive bound on the mutual information between representation and domain."
     needs = Needs(sources=2)
     within_class = False
 
@@ -55,5 +58,6 @@ class CAD(Penalty):
 
 class CondCAD(CAD):
     name, label = "condcad", "CondCAD"
-    summary = "CAD among images of one class."
+    full_name = "Conditional contrastive adversarial domain bottleneck"
+    summary = "Minimizes a bound on the mutual information between representation and domain, given the label."
     within_class = True

@@ -22,7 +22,10 @@ _COMPARED = ("layer3.", "layer4.", "denseblock4.")
 
 class CGD(Risk):
     name, label, paper = "cgd", "CGD", "Piratla et al., 2022"
-    summary = "Shifts weight to the sources whose gradients help the others."
+    full_name = "Common gradient descent"
+    title = "Focus on the Common Good: Group Distributional Robustness Follows"
+    url = "https://arxiv.org/abs/2110.02619"
+    summary = "Upweights the domains whose gradients most decrease the loss of all domains."
     needs = Needs(sources=2)
 
     @dataclass(frozen=True)

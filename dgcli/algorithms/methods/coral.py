@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 class CORAL(Penalty):
     name, label, paper = "coral", "CORAL", "Sun and Saenko, 2016"
-    summary = "Matches the mean and covariance of the sources' features."
+    full_name = "Deep correlation alignment"
+    title = "Deep CORAL: Correlation Alignment for Deep Domain Adaptation"
+    url = "https://arxiv.org/abs/1607.01719"
+    summary = "Aligns the means and covariances of the source domains' features."
     needs, separate_passes = Needs(sources=2, batch=2), True
 
     @dataclass(frozen=True)

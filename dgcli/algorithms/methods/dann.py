@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 class DANN(Update):
     name, label, paper = "dann", "DANN", "Ganin et al., 2016"
-    summary = "Hides the source from a discriminator."
+    full_name = "Domain-adversarial neural network"
+    title = "Domain-Adversarial Training of Neural Networks"
+    url = "https://arxiv.org/abs/1505.07818"
+    summary = "Learns domain-invariant features by adversarial training against a domain classifier."
     needs, takes_losses = Needs(sources=2), True
 
     @dataclass(frozen=True)
@@ -92,7 +95,10 @@ class DANN(Update):
 
 class CDANN(DANN):
     name, label, paper = "cdann", "CDANN", "Li et al., 2018"
-    summary = "DANN whose discriminator also sees the class."
+    full_name = "Conditional domain-adversarial neural network"
+    title = "Deep Domain Generalization via Conditional Invariant Adversarial Networks"
+    url = "https://openaccess.thecvf.com/content_ECCV_2018/papers/Ya_Li_Deep_Domain_Generalization_ECCV_2018_paper.pdf"
+    summary = "Makes the class-conditional feature distributions domain-invariant by adversarial training."
 
     def setup(self) -> None:
         shape = self.network.architecture

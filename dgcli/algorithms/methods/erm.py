@@ -5,4 +5,6 @@ from dgcli.algorithms.roles import Penalty
 
 class ERM(Penalty):
     name, label, paper = "erm", "ERM", "Vapnik, 1998"
-    summary = "Plain cross-entropy on all sources: the baseline."
+    full_name = "Empirical risk minimization"
+    title = "Statistical Learning Theory"
+    summary = "Minimizes the mean cross-entropy over all source domains. It is the baseline."

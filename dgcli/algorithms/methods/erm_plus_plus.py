@@ -13,7 +13,10 @@ from dgcli.algorithms.methods.sma import SMA
 
 class ERMPlusPlus(SMA):
     name, label, paper = "erm++", "ERMPlusPlus", "Teterwak et al., 2023"
-    summary = "Trains the head alone at first, then everything, and keeps the running mean."
+    full_name = "Improved empirical risk minimization"
+    title = "ERM++: An Improved Baseline for Domain Generalization"
+    url = "https://arxiv.org/abs/2304.01973"
+    summary = "Warm-starts the classifier on a frozen backbone, then fine-tunes with weight averaging."
     drives_optimizer = True
 
     @dataclass(frozen=True)

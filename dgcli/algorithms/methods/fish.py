@@ -12,7 +12,10 @@ from dgcli.algorithms.roles import Update
 
 class Fish(Update):
     name, label, paper = "fish", "Fish", "Shi et al., 2022"
-    summary = "Takes a step on each source in turn, then keeps part of the way."
+    full_name = "Inter-domain gradient matching"
+    title = "Gradient Matching for Domain Generalization"
+    url = "https://arxiv.org/abs/2104.09937"
+    summary = "Maximizes the inner product of the domains' gradients, by a first-order approximation."
     needs = Needs(sources=2)
 
     @dataclass(frozen=True)

@@ -12,7 +12,10 @@ from dgcli.algorithms.methods.annealing import Annealed
 
 class Fishr(Annealed):
     name, label, paper = "fishr", "Fishr", "Rame et al., 2022"
-    summary = "Matches the sources' variances of the head's per-sample gradients."
+    full_name = "Gradient variance matching"
+    title = "Fishr: Invariant Gradient Variances for Out-of-Distribution Generalization"
+    url = "https://arxiv.org/abs/2109.02934"
+    summary = "Matches the variance of the classifier's per-sample gradients across domains."
     needs = Needs(sources=2)
 
     @dataclass(frozen=True)

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 class GroupDRO(Risk):
     name, label, paper = "groupdro", "GroupDRO", "Sagawa et al., 2020"
-    summary = "Shifts weight to the sources with the highest loss."
+    full_name = "Group distributionally robust optimization"
+    title = "Distributionally Robust Neural Networks for Group Shifts"
+    url = "https://arxiv.org/abs/1911.08731"
+    summary = "Minimizes the worst-case loss over domains, by upweighting those with the highest loss."
     needs, separate_passes = Needs(sources=2), True
 
     @dataclass(frozen=True)

@@ -14,7 +14,10 @@ from dgcli.data.texts import SELF_SUPERVISED
 
 class GVRT(Penalty):
     name, label, paper = "gvrt", "GVRT", "Min et al., 2022"
-    summary = "Aligns features with sentences about the image, and learns to write them."
+    full_name = "Grounding visual representations with texts"
+    title = "Grounding Visual Representations with Texts for Domain Generalization"
+    url = "https://arxiv.org/abs/2207.10285"
+    summary = "Aligns image features with sentence embeddings, and generates textual explanations."
     needs = Needs(texts=True)
     defaults: ClassVar = {"head_lr_factor": 10.0}
 

@@ -11,7 +11,10 @@ from dgcli.algorithms.methods.annealing import Annealed
 
 class IRM(Annealed):
     name, label, paper = "irm", "IRM", "Arjovsky et al., 2019"
-    summary = "Asks one classifier to be the best for every source."
+    full_name = "Invariant risk minimization"
+    title = "Invariant Risk Minimization"
+    url = "https://arxiv.org/abs/1907.02893"
+    summary = "Learns a representation on which one classifier is optimal in every domain (the IRMv1 penalty)."
     needs = Needs(per_domain=True, batch=2)
 
     @dataclass(frozen=True)

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 class LISA(Update):
     name, label, paper = "lisa", "LISA", "Yao et al., 2022"
-    summary = "Mixes images of one class from different sources, or of one source from different classes."
+    full_name = "Learning invariant predictors with selective augmentation"
+    title = "Improving Out-of-Distribution Robustness via Selective Augmentation"
+    url = "https://arxiv.org/abs/2201.00299"
+    summary = "Interpolates samples with one label and different domains, or one domain and different labels."
     needs = Needs(even_batch=True, pixels=True)
 
     @dataclass(frozen=True)

@@ -23,7 +23,10 @@ _FLOOR, _FIRST_VARIANCE = 1e-5, 0.1
 
 class MIRO(Penalty):
     name, label, paper = "miro", "MIRO", "Cha et al., 2022"
-    summary = "Keeps the inner feature maps near those of the pretrained backbone."
+    full_name = "Mutual information regularization with oracle"
+    title = "Domain Generalization by Mutual-Information Regularization with Pre-trained Models"
+    url = "https://arxiv.org/abs/2203.10789"
+    summary = "Maximizes a lower bound on the mutual information with the pretrained model's features."
     needs = Needs(pixels=True, inner_layers=True)
 
     @dataclass(frozen=True)

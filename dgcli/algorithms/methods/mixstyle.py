@@ -26,7 +26,10 @@ _EPSILON = 1e-6
 
 class MixStyle(ForwardPass):
     name, label, paper = "mixstyle", "MixStyle", "Zhou et al., 2021"
-    summary = "Swaps the mean and spread of early feature maps between images."
+    full_name = "Mixing instance-level feature statistics"
+    title = "Domain Generalization with MixStyle"
+    url = "https://arxiv.org/abs/2104.02008"
+    summary = "Synthesizes new styles by mixing two images' feature means and standard deviations."
     needs = Needs(pixels=True, inner_layers=True)
 
     @dataclass(frozen=True)

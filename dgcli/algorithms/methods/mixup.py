@@ -13,7 +13,10 @@ from dgcli.algorithms.roles import Update
 
 class Mixup(Update):
     name, label, paper = "mixup", "Mixup", "Yan et al., 2020"
-    summary = "Trains on blends of images from two sources."
+    full_name = "Inter-domain mixup"
+    title = "Improve Unsupervised Domain Adaptation with Mixup Training"
+    url = "https://arxiv.org/abs/2001.00677"
+    summary = "Trains on linear interpolations of images and labels from pairs of domains."
     needs = Needs(sources=2, pixels=True)
 
     @dataclass(frozen=True)

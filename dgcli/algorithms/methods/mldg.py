@@ -22,7 +22,10 @@ _ADAM_EPSILON = 1e-8
 
 class MLDG(Update):
     name, label, paper = "mldg", "MLDG", "Li et al., 2018"
-    summary = "Asks a step on one source to help on another."
+    full_name = "Meta-learning for domain generalization"
+    title = "Learning to Generalize: Meta-Learning for Domain Generalization"
+    url = "https://arxiv.org/abs/1710.03463"
+    summary = "Requires a gradient step on the meta-train domains to lower the meta-test domains' loss too."
     needs = Needs(sources=2)
 
     @dataclass(frozen=True)

@@ -13,7 +13,10 @@ from dgcli.algorithms.roles import Penalty
 
 class MMD(Penalty):
     name, label, paper = "mmd", "MMD", "Li et al., 2018"
-    summary = "Matches the sources' feature distributions under Gaussian kernels."
+    full_name = "Maximum mean discrepancy"
+    title = "Domain Generalization with Adversarial Feature Learning"
+    url = "https://openaccess.thecvf.com/content_cvpr_2018/papers/Li_Domain_Generalization_With_CVPR_2018_paper.pdf"
+    summary = "Minimizes the Gaussian-kernel MMD between the source domains' feature distributions."
     needs, separate_passes = Needs(sources=2), True
 
     @dataclass(frozen=True)

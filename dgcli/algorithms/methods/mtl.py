@@ -15,7 +15,10 @@ _PREDICTION_BATCH = 64
 
 class MTL(Update):
     name, label, paper = "mtl", "MTL", "Blanchard et al., 2021"
-    summary = "Shows the head the mean feature of the image's domain."
+    full_name = "Marginal transfer learning"
+    title = "Domain Generalization by Marginal Transfer Learning"
+    url = "https://arxiv.org/abs/1711.07910"
+    summary = "Augments each feature vector with the mean embedding of its domain's marginal distribution."
     needs, separate_passes, transductive = Needs(per_domain=True), True, True
 
     @dataclass(frozen=True)

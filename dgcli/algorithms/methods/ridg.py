@@ -24,7 +24,10 @@ _CHUNK_ENTRIES = {"cpu": 2**18, "other": 2**22}
 
 class RIDG(Penalty):
     name, label, paper = "ridg", "RIDG", "Chen et al., 2023"
-    summary = "Asks the images of a class to be classified for the same reasons."
+    full_name = "Rationale invariance for domain generalization"
+    title = "Domain Generalization via Rationale Invariance"
+    url = "https://openaccess.thecvf.com/content/ICCV2023/papers/Chen_Domain_Generalization_via_Rationale_Invariance_ICCV_2023_paper.pdf"
+    summary = "Keeps each sample's rationale, its features' contributions to the logits, near its class's mean."
 
     @dataclass(frozen=True)
     class Hparams:

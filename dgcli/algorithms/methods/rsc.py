@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 class RSC(Risk):
     name, label, paper = "rsc", "RSC", "Huang et al., 2020"
-    summary = "Mutes the features that the head leans on most."
+    full_name = "Representation self-challenging"
+    title = "Self-Challenging Improves Cross-Domain Generalization"
+    url = "https://arxiv.org/abs/2007.02454"
+    summary = "Discards the features with the largest gradients, so that the network learns to use the others."
 
     @dataclass(frozen=True)
     class Hparams:

@@ -20,7 +20,10 @@ _EPSILON = 1e-5
 
 class SagNet(Update):
     name, label, paper = "sagnet", "SagNet", "Nam et al., 2021"
-    summary = "Makes the class depend on a feature's content, not its mean and variance."
+    full_name = "Style-agnostic network"
+    title = "Reducing Domain Gap by Reducing Style Bias"
+    url = "https://arxiv.org/abs/1910.11645"
+    summary = "Reduces style bias by style randomization and an adversarial style-biased classifier."
 
     @dataclass(frozen=True)
     class Hparams:

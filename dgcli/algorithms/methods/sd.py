@@ -11,7 +11,10 @@ from dgcli.algorithms.roles import Penalty
 
 class SD(Penalty):
     name, label, paper = "sd", "SD", "Pezeshki et al., 2021"
-    summary = "Penalizes large logits."
+    full_name = "Spectral decoupling"
+    title = "Gradient Starvation: A Learning Proclivity in Neural Networks"
+    url = "https://arxiv.org/abs/2011.09468"
+    summary = "Counters gradient starvation with an L2 penalty on the logits."
 
     @dataclass(frozen=True)
     class Hparams:

@@ -20,7 +20,10 @@ _FEATURE_WEIGHT = 0.3
 
 class SelfReg(Penalty):
     name, label, paper = "selfreg", "SelfReg", "Kim et al., 2021"
-    summary = "Pulls together the features and logits of images of one class."
+    full_name = "Self-supervised contrastive regularization"
+    title = "SelfReg: Self-supervised Contrastive Regularization for Domain Generalization"
+    url = "https://arxiv.org/abs/2104.09841"
+    summary = "Aligns the features and logits of same-class pairs, with no negative pairs."
     needs = Needs(batch=2)
 
     @dataclass(frozen=True)

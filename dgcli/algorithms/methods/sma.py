@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 class SMA(Average):
     name, label, paper = "sma", "SMA", "Arpit et al., 2022"
-    summary = "Validates and keeps the running mean of the weights."
+    full_name = "Simple moving average"
+    title = "Ensemble of Averages: Improving Model Selection and Boosting Performance in Domain Generalization"
+    url = "https://arxiv.org/abs/2110.10832"
+    summary = "Uses a simple moving average of the weights for model selection and for testing."
 
     @dataclass(frozen=True)
     class Hparams:

@@ -57,7 +57,10 @@ def find_valley(losses: list[float], converge: int, tolerance: int, ratio: float
 
 class SWAD(Average):
     name, label, paper = "swad", "SWAD", "Cha et al., 2021"
-    summary = "Averages the weights over the valley of the validation loss, in place of selecting a step."
+    full_name = "Stochastic weight averaging densely"
+    title = "SWAD: Domain Generalization by Seeking Flat Minima"
+    url = "https://arxiv.org/abs/2102.08604"
+    summary = "Seeks flat minima by averaging every step's weights while the validation loss stays low."
     plain_validation = True
 
     @dataclass(frozen=True)

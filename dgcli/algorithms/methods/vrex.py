@@ -11,7 +11,10 @@ from dgcli.algorithms.methods.annealing import Annealed
 
 class VREx(Annealed):
     name, label, paper = "vrex", "VREx", "Krueger et al., 2021"
-    summary = "Penalizes the variance of the sources' losses."
+    full_name = "Variance risk extrapolation"
+    title = "Out-of-Distribution Generalization via Risk Extrapolation (REx)"
+    url = "https://arxiv.org/abs/2003.00688"
+    summary = "Penalizes the variance of the training risks across domains."
     needs = Needs(sources=2)
 
     @dataclass(frozen=True)

@@ -11,7 +11,10 @@ from dgcli.algorithms.roles import Update
 
 class ZeroShot(Update):
     name, label, paper = "zero-shot", "Zero-shot", "Radford et al., 2021"
-    summary = "An image-text model with a head made from the class names. Nothing is trained."
+    full_name = "Zero-shot CLIP"
+    title = "Learning Transferable Visual Models From Natural Language Supervision"
+    url = "https://arxiv.org/abs/2103.00020"
+    summary = "Classifies by similarity to the text embeddings of the class names, with no training."
     defaults: ClassVar = {"backbone": "open_clip:ViT-B-32-quickgelu/openai", "head_init": "class-names", "steps": 1}
 
     def step(self, batch: Batch) -> LoggedValues:
