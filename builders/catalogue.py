@@ -34,7 +34,7 @@ BUILDERS = {
             "CUB-DG",
             "200 bird species with captions, as photos, art, paintings and cartoons",
             "builders.cub.build",
-            (*_DOWNLOADED, *_STYLED, "size", "classes", "release"),
+            (*_DOWNLOADED, *_STYLED, "size", "classes", "release", "replace"),
         ),
         Builder(
             "folder",

@@ -30,6 +30,7 @@ class Options:
     classes: int | None = None
     release: bool = False
     device: str = "auto"
+    replace: bool = False
 
     def __post_init__(self) -> None:
         vars(self)["urls"] = as_names(self.urls)

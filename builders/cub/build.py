@@ -10,7 +10,7 @@ from builders.cub import choices, inputs, original, release
 from builders.cub.birds import DOMAINS, Flock
 from builders.cub.inputs import Images
 from builders.cub.sheet import write_sheet
-from builders.cub.store import Picture, Store, inspect
+from builders.cub.store import Pictures, Recipe, Store, inspect
 from builders.fetch.download import origin
 from builders.options import Options
 from builders.styles.models import WHITEBOX_LICENCE, Style
@@ -29,8 +29,6 @@ ALL_CLASSES = 200
 ALL_BIRDS = 11_788
 
 _LISTED_FAULTS = 20
-
-Pictures = dict[str, Picture]
 
 
 def build(kind: str, options: Options, folder: Path) -> Dataset:
@@ -64,10 +62,11 @@ def _rebuild(kind: str, options: Options, styles: dict[str, Style], images: Imag
     flock, pictures = _check_images(flock, {"Photo": images.root / "images"}, options)
     photos = pictures["Photo"]
 
-    recipes = {"Photo": store.reopen("Photo", {"size": options.size}, photos)}
+    recipes: dict[str, Recipe] = {"Photo": {}}
     for domain, style in styles.items():
-        recipe = {"model": style.model, "files": digests[domain], "precision": stylists[domain].precision}
-        recipes[domain] = store.reopen(domain, {**recipe, "size": options.size}, photos)
+        recipes[domain] = {"model": style.model, "files": digests[domain], "precision": stylists[domain].precision}
+    wanted = {domain: ({**recipe, "size": options.size}, photos) for domain, recipe in recipes.items()}
+    recipes = store.reopen(wanted, replace=options.replace)
     store.copy("Photo", photos)
     for domain, stylist in stylists.items():
         _style(domain, stylist, photos, store)
@@ -92,8 +91,10 @@ def _adopt_release(kind: str, options: Options, images: Images, store: Store) ->
     flock, pictures = _check_images(flock, {domain: root / domain for domain in DOMAINS}, options)
     cuts = _cuts(flock, *pictures.values())
     if options.size or not images.archive.is_dir():
+        store.reopen(
+            {domain: ({"size": options.size}, pictures[domain]) for domain in DOMAINS}, replace=options.replace
+        )
         for domain in DOMAINS:
-            store.reopen(domain, {"size": options.size}, pictures[domain])
             store.copy(domain, pictures[domain])
         root = store.root
     return replace(
@@ -144,7 +145,9 @@ def _check_images(flock: Flock, folders: dict[str, Path], options: Options) -> t
     birds = [bird for bird in flock.birds if all(folder / bird.name in good for folder in folders.values())]
     usable = Flock(flock.classes, birds, skipped=len(flock.birds) - len(birds))
     usable.check_splits()
-    pictures = {domain: {bird.name: good[folder / bird.name] for bird in birds} for domain, folder in folders.items()}
+    pictures: dict[str, Pictures] = {
+        domain: {bird.name: good[folder / bird.name] for bird in birds} for domain, folder in folders.items()
+    }
     return usable, pictures
 
 

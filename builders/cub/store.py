@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
@@ -13,13 +12,14 @@ from dgcli.core.documents import Format
 from dgcli.core.errors import UserError
 from dgcli.core.files import file_digest, remove_partials, replacing
 from dgcli.core.log import say
+from dgcli.core.messages import counted
 from dgcli.core.process import usable_cores
 from dgcli.core.progress import progress
 from dgcli.core.threads import in_threads
 from dgcli.dataset.images import Unreadable, open_rgb
 from dgcli.dataset.manifest import MANIFEST
 
-RECIPE = Format("dgcli-recipe", 1, "Delete it, and the same command makes that domain's images again.")
+RECIPE = Format("dgcli-recipe", 1, "Delete it, and the same command with --replace makes that domain's images again.")
 
 _JPEG_QUALITY = 95
 
@@ -60,6 +60,21 @@ def inspect(paths: Sequence[Path], short_side: int | None) -> tuple[dict[Path, P
     return good, bad
 
 
+Pictures = Mapping[str, Picture]
+Recipe = dict[str, object]
+
+
+@dataclass(frozen=True)
+class _Change:
+    recipe: Recipe
+    digests: dict[str, str]
+    stale: set[str]
+    reason: str
+    complete: bool
+    resumes: bool
+    """The same command resumes an unfinished domain on a machine with another precision."""
+
+
 class Store:
     """`images/DOMAIN/class/file` and `recipes/DOMAIN.json` in a dataset's folder, whose lock the caller holds."""
 
@@ -71,28 +86,46 @@ class Store:
         if any(source.resolve().is_relative_to(ours.resolve()) for ours in (self.root, self.scratch)):
             raise UserError(f"{source} lies in a folder that this command rewrites. Choose another --name.")
 
-    def reopen(self, domain: str, recipe: dict[str, Any], sources: Mapping[str, Picture]) -> dict[str, Any]:
-        """Remove all of a domain that `recipe` did not make from these very sources. Returns the recipe in force.
+    def reopen(self, wanted: Mapping[str, tuple[Recipe, Pictures]], *, replace: bool) -> dict[str, Recipe]:
+        """Remove the images that a domain's recipe did not make from these very sources. Returns the recipes in force.
 
-        The record is written after the removal and before any new image, so it is true of every file at every moment.
+        A record is written after the removal and before any new image, so it is true of every file at every moment.
         """
+        changes = {domain: self._compare(domain, recipe, sources) for domain, (recipe, sources) in wanted.items()}
+        losses = [
+            f"  {domain}: {counted(len(change.stale), 'image')}, {change.reason}"
+            for domain, change in changes.items()
+            if change.stale
+        ]
+        if not replace and any(change.stale and not change.resumes for change in changes.values()):
+            raise UserError(
+                "\n".join([f"These options would replace or remove images in {self.folder}:", *losses])
+                + "\nRuns that were trained on them need them. "
+                "Choose another --name to keep both datasets, or add --replace."
+            )
+        if losses:
+            say("\n".join(["Replacing or removing:", *losses]))
+        for domain, change in changes.items():
+            if change.stale or not change.complete:
+                self.withdraw()
+            self._remove(domain, change.stale)
+            RECIPE.write(self._records / f"{domain}.json", {"recipe": change.recipe, "sources": change.digests})
+        remove_partials(self._records)
+        return {domain: change.recipe for domain, change in changes.items()}
+
+    def _compare(self, domain: str, recipe: Recipe, sources: Pictures) -> _Change:
         path = self._records / f"{domain}.json"
         before = RECIPE.read(path) if path.exists() else {"recipe": {}, "sources": {}}
         digests = {name: picture.digest for name, picture in sources.items()}
-        present = self._files(domain)
-        kept = {name for name in present & set(digests) if before["sources"].get(name) == digests[name]}
+        ours = self._files(domain) & {*before["sources"], *digests}
+        kept = {name for name in ours & set(digests) if before["sources"].get(name) == digests[name]}
         changed = sorted(key for key in {*recipe, *before["recipe"]} if recipe.get(key) != before["recipe"].get(key))
         if changed == ["precision"] and len(kept) == len(digests):
-            recipe = before["recipe"]  # a finished domain is not made again just because the machine differs
-        elif changed and kept:
-            say(f"{domain} was made with another {' and '.join(changed)}, so its images are made again.")
-            kept = set()
-        if kept != present or len(kept) != len(digests):
-            self.withdraw()
-        self._remove(domain, present - kept)
-        RECIPE.write(path, {"recipe": recipe, "sources": digests})
-        remove_partials(self._records)
-        return recipe
+            # A finished domain is not made again just because the machine differs.
+            recipe, changed = before["recipe"], []
+        resumes = changed == ["precision"] and kept == ours and not (self.folder / MANIFEST).exists()
+        reason = f"made with another {' and '.join(changed)}" if changed else "whose photos are now left out or differ"
+        return _Change(recipe, digests, ours if changed else ours - kept, reason, len(kept) == len(digests), resumes)
 
     def withdraw(self) -> None:
         """No command may trust the old manifest while its images change."""
@@ -103,13 +136,15 @@ class Store:
         return {Path(parent, name).relative_to(top).as_posix() for parent, _, names in os.walk(top) for name in names}
 
     def _remove(self, domain: str, names: set[str]) -> None:
+        for folder in (self.root / domain).glob("*/"):
+            remove_partials(folder)
         for name in names:
             (self.root / domain / name).unlink()
         for parent in {(self.root / domain / name).parent for name in names}:
             if not any(parent.iterdir()):
                 parent.rmdir()
 
-    def missing(self, domain: str, sources: Mapping[str, Picture]) -> dict[str, Picture]:
+    def missing(self, domain: str, sources: Pictures) -> dict[str, Picture]:
         present = self._files(domain)
         return {name: picture for name, picture in sources.items() if name not in present}
 
@@ -117,7 +152,7 @@ class Store:
         with replacing(self.root / domain / name) as scratch:
             image.save(scratch, "PNG" if name.lower().endswith(".png") else "JPEG", quality=_JPEG_QUALITY)
 
-    def copy(self, domain: str, sources: Mapping[str, Picture]) -> None:
+    def copy(self, domain: str, sources: Pictures) -> None:
         """Fill a domain with the sources themselves, byte for byte unless they have to shrink."""
         missing = self.missing(domain, sources)
 

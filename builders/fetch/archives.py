@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 
 from builders.fetch.archive_entries import DAMAGE, Member, format_of, tar_members, zip_members
-from builders.fetch.download import downloads_dir
 from dgcli.core.documents import Format
 from dgcli.core.errors import UserError
 from dgcli.core.files import locked
 from dgcli.core.log import say
+from dgcli.core.ownership import is_download
 from dgcli.core.progress import progress
 from dgcli.core.space import require_space
 
@@ -89,7 +89,7 @@ def _check_readable(path: Path) -> None:
 
 
 def unusable(path: Path, problem: str) -> UserError:
-    if path.absolute().is_relative_to(downloads_dir().absolute()):
+    if is_download(path):
         path.unlink()  # or every later command would fail on the same bytes
         return UserError(
             f"The downloaded {path.name} {problem}. Run the same command to download it anew, or use --from."

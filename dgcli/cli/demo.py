@@ -10,6 +10,7 @@ import typer
 from dgcli.cli import explain, options, prepare, report, train
 from dgcli.cli.output import print_line
 from dgcli.core.log import say
+from dgcli.core.ownership import check_outputs
 
 
 def command(
@@ -22,6 +23,7 @@ def command(
     \b
     dgcli demo
     """
+    check_outputs([out / "report.html"])
     say(f"The birds and their captions are generated, not real. Everything goes into {out}.")
     folders = {"DGCLI_DATA": out / "data", "DGCLI_RUNS": out / "runs", "DGCLI_CACHE": out / "cache"}
     before = dict(os.environ)

@@ -44,6 +44,9 @@ def command(
     size: Annotated[int | None, typer.Option(help="cub-dg: cap the short side of the images, in pixels.")] = None,
     classes: Annotated[int | None, typer.Option(help="cub-dg: keep only this many classes.")] = None,
     release: Annotated[bool, typer.Option("--release", help="cub-dg: use the authors' images and splits.")] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="cub-dg: replace images that were made with other options.")
+    ] = False,
     device: Annotated[str, typer.Option(help="cub-dg: auto, cpu, cuda, cuda:N or mps.")] = "auto",
     as_json: Json = False,
 ) -> None:
@@ -75,6 +78,7 @@ def command(
         size=size,
         classes=classes,
         release=release,
+        replace=replace,
         device=device,
     )
     prepared = import_builders("prepare").prepare(dataset, options)

@@ -13,6 +13,7 @@ from dgcli.cli.output import results, suggest
 from dgcli.core.errors import UserError
 from dgcli.core.files import write_text
 from dgcli.core.log import say, warn
+from dgcli.core.ownership import check_outputs, writing_outputs
 
 _PAGE = Path("report.html")
 
@@ -52,12 +53,14 @@ def command(
         out = _PAGE
     if out is not None:
         check_destination(out)
+        check_outputs([out])
     elif as_json and name != "json":
         raise UserError(f"--json and --format {name} would both print. Add --out FILE, or drop one of them.")
     report = build_report(folders or (), selection)
     say(plain(headline(report)))
     if out is not None:
-        write_text(out, render_report(report, name, details=details))
+        with writing_outputs([out]):
+            write_text(out, render_report(report, name, details=details))
         say(f"Wrote {out}")
     if as_json or (out is None and name != "terminal"):
         _print_document(render_report(report, "json" if as_json else name))

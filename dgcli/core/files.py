@@ -1,6 +1,8 @@
 """Files that are whole or absent, their digests, and locks."""
 
 import base64
+import errno
+import functools
 import glob
 import hashlib
 import json
@@ -13,7 +15,9 @@ from typing import Any
 import filelock
 
 from dgcli.core.errors import UserError
-from dgcli.core.log import say
+from dgcli.core.log import say, warn
+
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)  # the last is Linux's own ENOTSUPP
 
 
 @contextmanager
@@ -34,7 +38,8 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
 def remove_partials(folder: Path, name: str | None = None) -> None:
     """Remove what a killed `replacing` left behind. The caller holds the lock on those files."""
     for scratch in folder.glob(f".{glob.escape(name) if name else '*'}.*.partial"):
-        scratch.unlink(missing_ok=True)
+        if scratch.name.split(".")[-2].isdecimal():
+            scratch.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -67,15 +72,35 @@ class Busy(UserError):
 def locked(path: Path, what: str, *, wait: bool) -> Iterator[None]:
     """Hold a lock that the system releases when this process ends, however it ends."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path)
     try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        if not wait:
-            raise Busy(f"{what} is in use by another process. Wait for it to finish, or stop it.") from None
-        say(f"Waiting for another process that is working on {what}")
-        lock.acquire()
+        lock = _acquire(filelock.FileLock(path), what, wait)
+    except (OSError, NotImplementedError) as error:
+        if getattr(error, "errno", errno.ENOSYS) not in _NO_LOCKS:
+            raise
+        _warn_of_no_locks(path.parent.absolute())
+        path.touch()
+        marker = path.with_suffix(".held")
+        lock = _acquire(filelock.SoftFileLock(marker), what, wait, f" If there is no such process, delete {marker}.")
     try:
         yield
     finally:
         lock.release()
+
+
+def _acquire(lock: filelock.BaseFileLock, what: str, wait: bool, advice: str = "") -> filelock.BaseFileLock:
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        if not wait:
+            raise Busy(f"{what} is in use by another process. Wait for it to finish, or stop it.{advice}") from None
+        say(f"Waiting for another process that is working on {what}.{advice}")
+        lock.acquire()
+    return lock
+
+
+@functools.cache
+def _warn_of_no_locks(folder: Path) -> None:
+    warn(
+        f"The file system of {folder} has no locks, so a file stands in for each, and a killed command can leave one "
+        "behind. DGCLI_DATA, DGCLI_RUNS and DGCLI_CACHE move dgcli's folders to another disk."
+    )

@@ -12,6 +12,7 @@ from dgcli.core.devices import explaining_memory_errors, one_core_per_call, rest
 from dgcli.core.errors import UserError
 from dgcli.core.files import digest_of, remove_partials, write_text
 from dgcli.core.log import say, warn
+from dgcli.core.ownership import check_outputs, writing_outputs
 from dgcli.core.paths import StrPath, as_paths
 from dgcli.data.texts import Corpus
 from dgcli.dataset.manifest import Dataset
@@ -30,6 +31,8 @@ DEFAULT_DECODING = BeamOptions(beam=5, block_repeats=True, rerank=0.1, guidance=
 _MOST_TRAINING_IMAGES = 8000
 _TSNE_POINTS = 600
 _SAMPLES = 6
+_PAGES = ("gallery.html", "captions.json")
+_FIGURES_AND_SUMMARY = ("tsne.png", "centres.png", "summary.json")
 
 
 @restoring_torch_state()
@@ -55,6 +58,10 @@ def explain_run(
         if weight is not None and not 0 <= weight < np.inf:
             raise UserError(f"{flag} must be 0 or more, not {weight}.")
     files = image_files(as_paths(paths))
+    # A run's own folder is dgcli's; any other may hold the user's files.
+    names = _PAGES if files else (*_PAGES, *_FIGURES_AND_SUMMARY)
+    outputs = [out / name for name in names] if out and out.resolve() != run.explanation_file.parent.resolve() else []
+    check_outputs(outputs)
     model = TrainedModel(run, device)
     asked: dict[str, Any] = {"beam": beam, "block_repeats": block_repeats, "rerank": rerank, "guidance": guidance}
     # The paper's own generator is decoded as the paper does it.
@@ -62,7 +69,7 @@ def explain_run(
     decoding = replace(
         BeamOptions() if as_in_paper else DEFAULT_DECODING, **{k: v for k, v in asked.items() if v is not None}
     )
-    with run.claimed(), explaining_memory_errors():
+    with run.claimed(), writing_outputs(outputs), explaining_memory_errors():
         remove_partials(run.path)
         work = _Explanation(model, decoding, needs_dataset=not files)
         if not files:
@@ -185,7 +192,8 @@ class _Explanation:
         drawn: dict[str, Path],
     ) -> list[dict[str, Any]]:
         made = gallery.make_cards(self.model, subjects, described, evenly(len(described), cards), self.training)
-        remove_partials(folder)
+        for name in (*_PAGES, *_FIGURES_AND_SUMMARY):
+            remove_partials(folder, name)
         gallery.write_gallery(folder / "gallery.html", self.model, made, self.training, summary, drawn)
         results = [
             {

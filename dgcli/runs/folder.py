@@ -11,6 +11,7 @@ from typing import Any
 from dgcli.core.errors import UserError
 from dgcli.core.files import locked
 from dgcli.core.log import warn
+from dgcli.core.ownership import check_record
 from dgcli.core.paths import StrPath, runs_dir
 from dgcli.runs.records import (
     EXPLANATION_FORMAT,
@@ -71,19 +72,24 @@ class RunFolder:
     def explanation_file(self) -> Path:
         return self.path / "explain" / "summary.json"
 
+    def check_ours(self) -> None:
+        if self.path.is_file() or (not self.record_file.exists() and any(self.path.glob("[!.]*"))):
+            raise UserError(f"{self.path} is not empty and is not a run. Choose another --out.")
+        check_record(self.record_file, self.lock_file)
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Keep other processes out. A folder that holds something else is refused, and an unused one is not left."""
-        if self.path.is_file() or (not self.record_file.exists() and any(self.path.glob("[!.]*"))):
-            raise UserError(f"{self.path} is not empty and is not a run. Choose another --out.")
+        self.check_ours()
+        made = [path for path in (self.lock_file, self.path) if not path.exists()]
         with locked(self.lock_file, f"The run {self.path}", wait=False):
             try:
                 yield
             finally:
                 if not self.record_file.exists():
                     with suppress(OSError):
-                        self.lock_file.unlink()
-                        self.path.rmdir()
+                        for path in made:
+                            path.rmdir() if path.is_dir() else path.unlink()
 
     @cached_property
     def record(self) -> RunRecord:

@@ -9,13 +9,14 @@ from dgcli.config.recipe import Defaults, default_preset, resolve
 from dgcli.core.errors import DgcliError, UserError
 from dgcli.core.log import say, warn
 from dgcli.core.names import choose, slug
+from dgcli.core.ownership import check_record
 from dgcli.core.paths import StrPath, runs_dir
 from dgcli.dataset.fingerprint import check_unchanged
 from dgcli.dataset.manifest import Dataset
 from dgcli.report.analysis.selection import rule_named
 from dgcli.runs.folder import RunFolder
 from dgcli.runs.identity import check_same
-from dgcli.runs.plan import Plan, extend_plan, read_plan
+from dgcli.runs.plan import PLAN, Plan, extend_plan, read_plan
 from dgcli.sweep.files import locate_file, read_spec
 from dgcli.sweep.jobs import Job, list_jobs
 from dgcli.sweep.local import Local
@@ -62,6 +63,7 @@ def run_sweep(
     folder = Path(out) if out else runs_dir() / (slug(path.stem) if path else "sweep")
     if folder.is_file() or RunFolder(folder).record_file.exists():
         raise UserError(f"{folder} is a {'file' if folder.is_file() else 'run'}. Give the sweep its own --out folder.")
+    check_record(folder / PLAN, folder / "sweep.lock")
     earlier = read_plan(folder)
     keep = choose(options.get("keep", earlier.keep), ("winners", "all"), "--keep")
     presets = dict(earlier.presets)

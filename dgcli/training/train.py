@@ -44,6 +44,8 @@ def train(
     request, where = request or Request(), devices.choose_device(device)
     dataset = open_dataset(request.dataset)
     defaults = Defaults(default_preset(dataset.kind, gpu=where.type != "cpu"), devices.fastest_precision(where))
+    if out:
+        RunFolder(Path(out)).check_ours()
     run, recipe = identity.locate(request, dataset, defaults, Path(out) if out else None)
     with run.claimed():
         if run.record_file.exists():

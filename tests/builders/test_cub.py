@@ -158,16 +158,28 @@ def test_other_options_remake_just_what_they_change(files):
     assert two.items() <= three.items()
 
     art = ("--art", "WCT", "--art-style", files.painting)
-    assert "Art was made with another files and model" in dgcli(*arguments(files, *art)).err
+    for other in (art, ("--classes", 2), ("--size", 32)):
+        error = dgcli(*arguments(files, *other), status=2).err
+        assert all(words in error for words in ("Art: ", "--name", "--replace"))
+        assert stamps() == three
+        check_unchanged(manifest.load(HOME))
+    assert "Art: 12 images, made with another files and model" in dgcli(*arguments(files, *art, "--replace")).err
     assert {name for name, stamp in stamps().items() if stamp != three[name]} == {n for n in three if n[:3] == "Art"}
 
     small = (*art, "--size", 32, "--classes", 2)
-    dgcli(*arguments(files, *small))
+    dgcli(*arguments(files, *small, "--replace"))
     dgcli(*arguments(files, *small, "--name", "fresh"))
     assert images() == images(Path("data/fresh"))
     assert manifest.load(HOME).variant == "rebuilt, 2 classes, 32 px, Art by WCT"
     assert set(images(describe=lambda path: Image.open(path).size).values()) == {(39, 32), (32, 46)}
     assert not (HOME / "images/Art" / birds.CLASSES[2]).exists()
+
+
+def test_a_users_files_among_the_images_stay(files):
+    dgcli(*arguments(files))
+    mine = [birds.write(HOME / "images/Art" / birds.CLASSES[2] / name, "mine") for name in ("notes.txt", "edit.jpg")]
+    dgcli(*arguments(files, "--classes", 2, "--replace"))
+    assert sorted(mine[0].parent.iterdir()) == sorted(mine)
 
 
 def test_killed_while_styling_it_goes_on_to_the_same_dataset(files, monkeypatch):
@@ -185,9 +197,9 @@ def test_killed_while_styling_it_goes_on_to_the_same_dataset(files, monkeypatch)
 
 
 def test_the_store_drops_what_another_source_or_precision_made():
-    def reopen(precision):
+    def reopen(precision, replace=False):
         sources = {f"c/{path.name}": picture for path, picture in inspect(paths, None)[0].items()}
-        recipe = store.reopen("Art", {"precision": precision}, sources)
+        recipe = store.reopen({"Art": ({"precision": precision}, sources)}, replace=replace)["Art"]
         missing = sorted(store.missing("Art", sources))
         store.copy("Art", sources)
         return recipe["precision"], missing
@@ -198,7 +210,7 @@ def test_the_store_drops_what_another_source_or_precision_made():
     assert reopen("bfloat16") == ("float32", [])
     assert old_manifest.exists()
     birds.write(paths[1], birds.picture(9))
-    assert reopen("float32") == ("float32", ["c/1.jpg"])
+    assert reopen("float32", replace=True) == ("float32", ["c/1.jpg"])
     assert not old_manifest.exists()
     Path("d/images/Art/c/0.jpg").unlink()
     assert reopen("bfloat16") == ("bfloat16", ["c/0.jpg", "c/1.jpg"])
@@ -243,7 +255,7 @@ def test_unreadable_photos_are_listed_together_and_cost_no_earlier_work(files):
     assert all(words in error for words in (Path(first).name, Path(second).name, "--skip-bad"))
     check_unchanged(manifest.load(HOME))
 
-    dgcli(*arguments(files, "--from", damaged, "--skip-bad"))
+    dgcli(*arguments(files, "--from", damaged, "--skip-bad", "--replace"))
     assert manifest.load(HOME).variant == "rebuilt, 3 classes, 2 photos skipped"
     assert stamps() == {name: stamp for name, stamp in before.items() if not name.endswith((first, second))}
 
@@ -314,7 +326,7 @@ def test_the_release_keeps_its_own_images_and_splits(files, server, route):
 
 def test_only_the_complete_release_has_no_variant(files, monkeypatch):
     def variant(*flags):
-        dgcli("prepare", "cub-dg", "--from", files.release, *flags)
+        dgcli("prepare", "cub-dg", "--from", files.release, "--replace", *flags)
         check_unchanged(manifest.load(HOME))
         return manifest.load(HOME).variant
 

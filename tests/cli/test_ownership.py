@@ -1,0 +1,124 @@
+"""No command replaces or removes what dgcli did not make."""
+
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from builders.fetch.download import Source, fetch
+from dgcli.core.files import Busy, locked
+from dgcli.core.ownership import LEDGER, cache_entry, writing_outputs
+from tests.support.birds import write
+from tests.support.cli import dgcli
+from tests.support.server import Server
+from tests.support.toy import FROZEN, toy_dataset
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def run():
+    toy_dataset(per_class=2, domains=2)
+    return dgcli("train", *FROZEN, "--steps", 1, "--json").json["run"]
+
+
+@pytest.mark.parametrize("locks", ["kept", "lost"])
+def test_clearing_the_cache_removes_all_of_ours_and_nothing_else(run, locks):
+    with Server() as server:
+        download = fetch(Source("a.zip", (server.add("a.zip", b"archive"),)))
+    folder = cache_entry("backbones", "a folder")
+    with locked(folder.with_suffix(".lock"), "", wait=False):
+        write(folder / "inner" / "file", "ours")
+    names = ["downloads/thesis.pdf", "downloads/2024/a.zip", "features/a.h5", "features/b/c.npy", "features/a.lock"]
+    names += [f"sentences/{'5f' * 12}.json", f"downloads/{download.parent.name}/notes.txt"]
+    mine = {write(Path("cache", name), "mine") for name in names}
+    if locks == "lost":
+        for lock in set(Path("cache").rglob("*.lock")) - mine - {Path("cache/backbones", f"{folder.name}.lock")}:
+            lock.unlink()
+    assert not any(row["bytes"] for row in dgcli("cache", "--clear", "all", "--json").json)
+    assert {path for path, content in contents("cache").items() if content} == mine
+
+
+def test_a_bad_archive_in_the_users_own_downloads_folder_is_kept():
+    archive = write(Path("cache/downloads/photos.zip"), "half an archive")
+    assert "not a zip" in dgcli("prepare", "folder", "--from", archive, status=2).err
+    assert archive.exists()
+
+
+def test_explain_leaves_the_users_files_and_replaces_its_own(run):
+    for name in ("captions.json", "summary.json", "gallery.html", "tsne.png", "centres.png"):
+        mine = write(Path(f"my-{name}", name), '[{"image_id": 1, "caption": "mine"}]')
+        assert str(mine) in dgcli("explain", "--out", mine.parent, status=2).err
+        assert contents(mine.parent) == {mine: b'[{"image_id": 1, "caption": "mine"}]'}
+    mine = write(Path("out/.film.2024.partial"), "mine")
+    for _ in range(2):
+        dgcli("explain", "--out", "out", "--cards", 1)
+    Path("out", LEDGER).unlink()  # as the first release left it
+    dgcli("explain", "--out", "out", "--cards", 1)
+    assert mine.exists()
+
+
+@pytest.mark.parametrize("suffix", ["md", "tex", "csv", "json", "html", "txt"])
+def test_a_report_replaces_only_an_unedited_report(run, suffix):
+    mine, ours, copy = write(Path(f"mine.{suffix}"), "mine"), Path(f"ours.{suffix}"), Path(f"copy.{suffix}")
+    assert "did not write it" in dgcli("report", "--out", mine, status=2).err
+    assert mine.read_bytes() == b"mine"
+    ours.touch()
+    for _ in range(2):
+        dgcli("report", "--out", ours)
+    dgcli("report", "--out", shutil.copy(ours, copy))
+    ours.write_bytes(edited := ours.read_bytes() + b"My conclusions")
+    assert "has changed since" in dgcli("report", "--out", ours, status=2).err
+    assert ours.read_bytes() == edited
+
+
+def test_an_output_of_a_killed_command_is_still_ours():
+    stopped = writing_outputs([Path("a.bin")])
+    stopped.__enter__()
+    Path("a.bin").write_bytes(b"first")
+    with writing_outputs([Path("a.bin")]):
+        Path("a.bin").write_bytes(b"second")
+    assert Path("a.bin").read_bytes() == b"second"
+    stopped.__exit__(None, None, None)
+
+
+def test_the_demo_refuses_before_it_starts():
+    mine = write(Path("here/report.html"), "mine")
+    assert str(mine) in dgcli("demo", "--out", "here", status=2).err
+    assert contents("here") == {mine: b"mine"}
+
+
+@pytest.mark.parametrize("command", ["train", "sweep", "merge"])
+def test_another_programs_record_is_not_taken_for_a_damaged_one(run, command):
+    mine = write(Path("theirs", "sweep.json" if command == "sweep" else "run.json"), '{"lr": 1}')
+    flags = [*FROZEN, "--steps", 2]
+    if command == "merge":
+        flags = [run, dgcli("train", *flags, "--json").json["run"], "--method", "eoa"]
+    assert "did not write it" in dgcli(command, *flags, "--out", "theirs", status=2).err
+    assert contents("theirs") == {mine: b'{"lr": 1}'}
+
+
+def test_a_refused_run_leaves_the_users_empty_folder():
+    toy_dataset(per_class=2, domains=2)
+    Path("empty").mkdir()
+    dgcli("train", *FROZEN, "--backbone", "./absent.pt", "--out", "empty", status=2)
+    assert list(Path("empty").iterdir()) == []
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.EOPNOTSUPP, 524])
+def test_a_file_system_without_locks_works_and_still_keeps_others_out(monkeypatch, capsys, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    toy_dataset(per_class=2, domains=2)
+    assert "has no locks" in capsys.readouterr().err
+    assert dgcli("train", *FROZEN, "--steps", 1, "--json").json["test_accuracy"] is not None
+    lock = Path("a.lock").absolute()
+    with locked(lock, "It", wait=False), pytest.raises(Busy, match=r"delete .*a\.held"), locked(lock, "It", wait=False):
+        pass
+    assert not list(Path().rglob("*.held"))
