@@ -1,13 +1,16 @@
 """`dgcli explain`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dgcli.cli import options
 from dgcli.cli.output import percent, print_json, print_line, print_table, suggest
 from dgcli.core.log import say
+
+if TYPE_CHECKING:
+    from dgcli.explain.results import Explanation
 
 
 def command(
@@ -57,15 +60,15 @@ def command(
     suggest("dgcli report")
 
 
-def print_explanations(result: dict[str, Any]) -> None:
+def print_explanations(result: "Explanation") -> None:
     for item in result["explanations"]:
         print_line(f"{item['path']}\n  {item['explanation']}")
     print_line("")
-    if result["scores"]:
+    if result["scores"] and result["constant_baseline"]:
         names = ("BLEU-4", "METEOR", "ROUGE-L", "CIDEr-D")
         ours, constant = (
-            ["-" if result[key][name] is None else f"{result[key][name]:.1f}" for name in names]
-            for key in ("scores", "constant_baseline")
+            ["-" if scores[name] is None else f"{scores[name]:.1f}" for name in names]
+            for scores in (result["scores"], result["constant_baseline"])
         )
         rows = [
             ["Generated", *ours, percent(result["distinct"]), percent(result["sentence_accuracy"])],

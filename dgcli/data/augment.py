@@ -116,6 +116,11 @@ def finish(cropped: Tensor, draws: TransformDraws, preprocessing: Preprocessing)
     images = cropped.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
     if draws.colours is not None:
         (recolour_each if images.device.type == "cpu" else recolour)(images, draws.colours)
+    return normalize(images, preprocessing)
+
+
+def normalize(images: Tensor, preprocessing: Preprocessing) -> Tensor:
+    """From N x 3 x S x S values of 0 to 1 to the backbone's input, in place."""
     if preprocessing.transform == "rxrx1":
         std, mean = torch.std_mean(images, (2, 3), keepdim=True)
         std = std.masked_fill(std < 1e-7, 1)

@@ -18,6 +18,7 @@ from dgcli.data.texts import Corpus
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.splits import Splits, joined
 from dgcli.explain import figures, gallery, generator, quality
+from dgcli.explain.results import Description, Explanation, Locations, Quality, Summary
 from dgcli.explain.subjects import Subjects, evenly, from_dataset, from_files
 from dgcli.inference.model import TrainedModel
 from dgcli.inference.predict import image_files
@@ -48,7 +49,7 @@ def explain_run(
     guidance: float | None = None,
     out: StrPath | None = None,
     device: str = "auto",
-) -> dict[str, Any]:
+) -> Explanation:
     """Explain a run's test split, or the given images, and write a gallery. Returns what `--json` prints."""
     run, out = find_run(run), Path(out) if out else None
     for flag, value in (("--limit", limit), ("--cards", cards), ("--beam", beam)):
@@ -110,14 +111,14 @@ class _Explanation:
             return None
         return decode(explainer, subjects.features.to(model.device), subjects.predicted.to(model.device), self.decoding)
 
-    def of_files(self, files: list[Path], cards: int, folder: Path) -> dict[str, Any]:
+    def of_files(self, files: list[Path], cards: int, folder: Path) -> Explanation:
         subjects = from_files(self.model, files)
         described = gallery.describe(self.model, subjects, self.sentences(subjects))
-        summary: dict[str, Any] = {"images": len(files), "domains": [], **quality.UNSCORED}
+        summary: Summary = {"images": len(files), "domains": [], **quality.UNSCORED}
         self._write_pages(folder, subjects, described, cards, summary, {})
         return {**self._files(folder), **summary, "explanations": described}
 
-    def of_test_split(self, limit: int | None, cards: int, folder: Path) -> dict[str, Any]:
+    def of_test_split(self, limit: int | None, cards: int, folder: Path) -> Explanation:
         assert self.data is not None
         dataset, splits = self.data
         parts = splits.test or splits.validation
@@ -128,7 +129,7 @@ class _Explanation:
         subjects = from_dataset(self.model, dataset, indices, "Reading images")
         sentences = self.sentences(subjects)
         described = gallery.describe(self.model, subjects, sentences)
-        summary = {
+        summary: Summary = {
             "images": len(indices),
             "domains": list(parts),
             "split": split,
@@ -140,8 +141,15 @@ class _Explanation:
         summary_file = folder / self.model.run.explanation_file.name
         summary_file.unlink(missing_ok=True)  # written last, it vouches for the files beside it
         made = self._write_pages(folder, subjects, described, cards, summary, self._draw_figures(folder, subjects))
-        keys = ("image", "label", "prediction", "sentence")
-        samples = [{key: made[row][key] for key in keys} for row in evenly(len(made), _SAMPLES)]
+        samples = [
+            {
+                "image": card["image"],
+                "label": card["label"],
+                "prediction": card["prediction"],
+                "sentence": card["sentence"],
+            }
+            for card in (made[row] for row in evenly(len(made), _SAMPLES))
+        ]
         EXPLANATION_FORMAT.write(summary_file, {**summary, "samples": samples})
         return {
             **self._files(folder),
@@ -149,11 +157,11 @@ class _Explanation:
             "explanations": [described[row] for row in evenly(len(described), _SAMPLES)],
         }
 
-    def _quality(self, dataset: Dataset, indices: np.ndarray, sentences: list[str] | None) -> dict[str, Any]:
+    def _quality(self, dataset: Dataset, indices: np.ndarray, sentences: list[str] | None) -> Quality:
         # A class's own definition is no reference: the generator was trained to recite it.
         references = [dataset.captions_of(index) for index in indices]
         if not sentences or not any(references) or not self.corpus.sentences:
-            return dict(quality.UNSCORED)
+            return quality.UNSCORED
         say("Scoring the sentences")
         labels = np.asarray(dataset.samples.label)
         judge = quality.Judge(self.corpus, labels)
@@ -186,11 +194,11 @@ class _Explanation:
         self,
         folder: Path,
         subjects: Subjects,
-        described: list[dict[str, Any]],
+        described: list[Description],
         cards: int,
-        summary: dict[str, Any],
+        summary: Summary,
         drawn: dict[str, Path],
-    ) -> list[dict[str, Any]]:
+    ) -> list[gallery.Card]:
         made = gallery.make_cards(self.model, subjects, described, evenly(len(described), cards), self.training)
         for name in (*_PAGES, *_FIGURES_AND_SUMMARY):
             remove_partials(folder, name)
@@ -207,6 +215,6 @@ class _Explanation:
         write_text(folder / "captions.json", json.dumps(results, indent=1))
         return made
 
-    def _files(self, folder: Path) -> dict[str, str]:
+    def _files(self, folder: Path) -> Locations:
         run = str(self.model.run.path)
         return {"run": run, "gallery": str(folder / "gallery.html"), "results": str(folder / "captions.json")}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import jinja2
 import numpy as np
@@ -14,13 +14,29 @@ from dgcli.core.names import readable
 from dgcli.core.progress import progress
 from dgcli.data.cache import in_batches
 from dgcli.explain import pictures
-from dgcli.explain.evidence import nearest, rationale
-from dgcli.explain.heatmaps import heat_maps
+from dgcli.explain.evidence import Reason, nearest, rationale
+from dgcli.explain.heatmaps import GradCam
+from dgcli.explain.results import Description, Summary
 from dgcli.explain.subjects import Subjects
 from dgcli.inference.model import TrainedModel
+from dgcli.inference.predict import top_guesses
 
 _TOP, _REASONS, _NEIGHBOURS = 3, 4, 4
 _LARGE, _SMALL = 224, 96
+
+
+class Evidence(TypedDict):
+    runner_up: str
+    margin: float
+    rationale: list[Reason]
+    neighbours: list[tuple[int, float]]
+
+
+class Card(Description, Evidence):
+    """One image's part of the page. The pictures are data URIs."""
+
+    image: str
+    heat: str | None
 
 
 def justification(class_name: str, sentence: str | None) -> str:
@@ -38,21 +54,20 @@ def _is_noun_phrase(sentence: str) -> bool:
     return words[0] in ("a", "an") and "with" in words and not {"is", "are", "has", "have"} & set(main_clause)
 
 
-def describe(model: TrainedModel, subjects: Subjects, sentences: Sequence[str] | None) -> list[dict[str, Any]]:
+def describe(model: TrainedModel, subjects: Subjects, sentences: Sequence[str] | None) -> list[Description]:
     """Each image's top classes and sentence."""
     classes = model.spec.classes
-    top = subjects.logits.softmax(1).topk(min(_TOP, len(classes)))
-    described = []
-    for row, (probabilities, ranked) in enumerate(zip(top.values.tolist(), top.indices.tolist(), strict=True)):
+    described: list[Description] = []
+    for row, ranked in enumerate(top_guesses(model, subjects.logits, _TOP)):
         sentence = sentences[row] if sentences else None
         described.append(
             {
                 "path": subjects.names[row],
                 "label": None if subjects.labels is None else classes[subjects.labels[row]],
-                "prediction": classes[ranked[0]],
-                "top": [{"label": classes[c], "probability": p} for c, p in zip(ranked, probabilities, strict=True)],
+                "prediction": ranked[0]["label"],
+                "top": ranked,
                 "sentence": sentence,
-                "explanation": justification(classes[ranked[0]], sentence),
+                "explanation": justification(ranked[0]["label"], sentence),
             }
         )
     return described
@@ -61,27 +76,30 @@ def describe(model: TrainedModel, subjects: Subjects, sentences: Sequence[str] |
 def make_cards(
     model: TrainedModel,
     subjects: Subjects,
-    described: list[dict[str, Any]],
+    described: list[Description],
     rows: np.ndarray,
     training: Subjects | None,
-) -> list[dict[str, Any]]:
+) -> list[Card]:
     """`described` for `rows`, with pictures and evidence."""
-    images, cards = model.file_images(subjects.paths), []
+    images, heat_maps = model.file_pixels(subjects.paths), GradCam(model.predictor)
+    cards: list[Card] = []
     with progress("Drawing heat maps", len(rows)) as meter:
         for batch in in_batches(rows, 8):
-            heat = heat_maps(model, images.load(batch), subjects.predicted[batch].to(model.device))
-            for position, row in enumerate(batch):
+            heat = heat_maps(images.load(batch), subjects.predicted[batch].to(model.device))
+            for position, row in enumerate(map(int, batch)):
                 image = pictures.as_seen(subjects.paths[row], model.spec.preprocessing, _LARGE)
-                heated = None if heat is None else pictures.overlay(image, heat[position].cpu().numpy())
-                shown = {"image": pictures.jpeg_uri(image), "heat": heated and pictures.jpeg_uri(heated)}
-                cards.append({**described[row], **shown, **_evidence(model, subjects, row, training)})
+                heated = (
+                    None if heat is None else pictures.jpeg_uri(pictures.overlay(image, heat[position].cpu().numpy()))
+                )
+                evidence = _evidence(model, subjects, row, training)
+                cards.append({**described[row], **evidence, "image": pictures.jpeg_uri(image), "heat": heated})
             meter.advance(len(batch))
     if not cards[0]["heat"]:
         warn(f"{model.spec.backbone.name} has no layer that dgcli can draw a heat map from.")
     return cards
 
 
-def _evidence(model: TrainedModel, subjects: Subjects, row: int, training: Subjects | None) -> dict[str, Any]:
+def _evidence(model: TrainedModel, subjects: Subjects, row: int, training: Subjects | None) -> Evidence:
     features, (chosen, runner_up) = subjects.features[row], subjects.logits[row].topk(2).indices.tolist()
     weights = model.network.class_weights.detach().cpu()
     reasons = rationale(
@@ -90,7 +108,7 @@ def _evidence(model: TrainedModel, subjects: Subjects, row: int, training: Subje
     return {
         "runner_up": model.spec.classes[runner_up],
         "margin": float(subjects.logits[row, chosen] - subjects.logits[row, runner_up]),
-        "rationale": [{**vars(reason), "example": reason.example if training else None} for reason in reasons],
+        "rationale": reasons,
         "neighbours": nearest(features[None], training.features, _NEIGHBOURS)[0] if training else [],
     }
 
@@ -98,13 +116,13 @@ def _evidence(model: TrainedModel, subjects: Subjects, row: int, training: Subje
 def write_gallery(
     path: Path,
     model: TrainedModel,
-    cards: list[dict[str, Any]],
+    cards: list[Card],
     training: Subjects | None,
-    summary: dict[str, Any],
+    summary: Summary,
     figures: dict[str, Path],
 ) -> None:
     rows = {row for card in cards for row, _ in card["neighbours"]}
-    rows |= {reason["example"] for card in cards for reason in card["rationale"] if reason["example"] is not None}
+    rows |= {reason.example for card in cards for reason in card["rationale"]}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )

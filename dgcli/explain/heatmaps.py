@@ -1,55 +1,92 @@
 """Grad-CAM (Selvaraju et al., 2017) for convolutional networks and vision transformers."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dgcli.algorithms.hooks import hooked
-from dgcli.inference.model import TrainedModel
-from dgcli.models.backbones.base import Backbone
+from dgcli.models.backbones.base import Backbone, recorded_outputs, tokens_as_grid
+from dgcli.models.predictor import Predictor
 
 
-def heat_maps(model: TrainedModel, images: Tensor, classes: Tensor) -> Tensor | None:
-    """N x S x S values of 0 to 1, or None for a backbone with no layer that keeps positions."""
-    backbones = (
-        [model.backbone.module] if model.backbone else [m for m in model.network.modules() if isinstance(m, Backbone)]
-    )
-    layers = [_last_spatial_layer(backbone) for backbone in backbones]
-    if None in layers:
-        return None
-    activations: list[Tensor] = []
+class GradCam:
+    def __init__(self, predictor: Predictor) -> None:
+        self.predictor = predictor.eval().requires_grad_(False)
+        size = predictor.preprocessing.size
+        blank = torch.zeros(1, 3 + predictor.architecture.context, size, size, device=predictor.device)
+        self.layers = [_EvidenceLayer(backbone, blank) for backbone in predictor.backbones()]
 
-    def start_graph(output: Tensor) -> Tensor:
-        activations.append(output.detach().requires_grad_())
-        return activations[-1].clone()  # a later in-place step must not touch the leaf
+    def __call__(self, pixels: Tensor, classes: Tensor) -> Tensor | None:
+        """N x S x S values of 0 to 1, or None for a backbone with no layer that keeps positions."""
+        modules = [layer.module for layer in self.layers if layer.module is not None]
+        if len(modules) < len(self.layers):
+            return None
+        activations: list[Tensor] = []
 
-    model.network.eval().requires_grad_(False)
-    with torch.enable_grad(), hooked(filter(None, layers), start_graph):
-        logits = model.logits_from_pixels(images)
-        # Against the mean logit: adding one vector to every class's weights changes no decision, so it must not show.
-        evidence = logits.gather(1, classes[:, None]).sum() - logits.mean(1).sum()
-    gradients = torch.autograd.grad(evidence, activations)
-    maps = [_weigh(a.detach().float(), g.float())[: len(images)] for a, g in zip(activations, gradients, strict=True)]
-    heat = F.interpolate(torch.stack(maps).sum(0).relu()[:, None], images.shape[2:], mode="bicubic")[:, 0].relu()
-    return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-12)
+        def start_graph(output: Tensor) -> Tensor:
+            activations.append(output.detach().requires_grad_())
+            return activations[-1].clone()  # a later in-place step must not touch the leaf
+
+        with torch.enable_grad(), hooked(modules, start_graph):
+            logits = self.predictor.logits(self.predictor.features(pixels))
+            # Against the mean logit: adding one vector to every class's weights changes no decision, so must not show.
+            evidence = logits.gather(1, classes[:, None]).sum() - logits.mean(1).sum()
+        gradients = torch.autograd.grad(evidence, activations)
+        maps = [
+            layer.weigh(values.detach().float(), gradient.float())[: len(pixels)]
+            for layer, values, gradient in zip(self.layers, activations, gradients, strict=True)
+        ]
+        finest = max(own.shape[2:] for own in maps)
+        total = torch.stack([F.interpolate(own, finest, mode="bilinear") for own in maps]).sum(0)
+        heat = F.interpolate(total.relu(), pixels.shape[1:3], mode="bicubic")[:, 0].relu()
+        return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-12)
 
 
-def _last_spatial_layer(backbone: Backbone) -> nn.Module | None:
-    """In a transformer only the class token leaves the last block, so the patches are taken as they enter it."""
-    if stages := backbone.stages():
-        return stages[-1]
-    names = ("norm1", "ln_1", "layer_norm1", "layernorm_before", "layer4")
-    return next((module for name, module in reversed(list(backbone.named_modules())) if name.endswith(names)), None)
+class _EvidenceLayer:
+    """The last layer whose output has a place for each patch, and whose patches still reach the pooled vector."""
 
+    def __init__(self, backbone: Backbone, blank: Tensor) -> None:
+        backbone.find_stages(blank)
+        self.channels_last, self.side = backbone.channels_last, 0
+        self.module = backbone.stages()[-1] if backbone.stages() else self._trace(backbone, blank)
 
-def _weigh(activations: Tensor, gradients: Tensor) -> Tensor:
-    if activations.ndim == 3:
-        side = math.isqrt(activations.shape[1])  # the class and register tokens come first
-        patches = (activations * gradients)[:, -side * side :].sum(2).view(-1, 1, side, side)
-        # Attention gives each patch a gradient of its own; neighbours are pooled, as one patch alone is noisy.
-        return F.avg_pool2d(patches.relu(), 3, 1, 1, count_include_pad=False)[:, 0]
-    if activations.shape[1] == activations.shape[2] != activations.shape[3]:  # channels last, as in Swin
-        activations, gradients = activations.permute(0, 3, 1, 2), gradients.permute(0, 3, 1, 2)
-    return (activations * gradients.mean((2, 3), keepdim=True)).sum(1)
+    @torch.enable_grad()
+    def _trace(self, backbone: Backbone, blank: Tensor) -> nn.Module | None:
+        try:
+            channels, self.side, _ = backbone.forward_with_grid(blank)[1].shape[1:]
+        except NotImplementedError:
+            return None
+        with recorded_outputs(backbone.body.modules()) as outputs:
+            pooled = backbone(torch.linspace(-1, 1, blank.numel()).view_as(blank).to(blank).requires_grad_())
+
+        def is_grid(output: Tensor) -> bool:
+            if output.ndim == 3:
+                return output.shape[2] == channels and output.shape[1] >= self.side**2
+            return output.shape[1:] in ((channels, self.side, self.side), (self.side, self.side, channels))
+
+        grids = {module: output for module, output in outputs.items() if output.requires_grad and is_grid(output)}
+        if not grids:
+            return None
+        gradients = torch.autograd.grad(pooled[0, 0], list(grids.values()), materialize_grads=True)
+        reaching = [
+            module
+            for module, gradient in zip(grids, gradients, strict=True)
+            if (gradient if gradient.ndim == 4 else gradient[:, -(self.side**2) :]).any()
+        ]
+        if not reaching:
+            return None
+        # Where only a class token leaves the last block, take the patches as that block's attention sees them: after
+        # its norm, which ignores scale, so that before it value times gradient sums to zero.
+        norms = [module for module in reaching if isinstance(module, nn.LayerNorm) and grids[module].ndim == 3]
+        chosen = norms[-1] if norms and reaching[-1] is not [*grids][-1] else reaching[-1]
+        self.channels_last = grids[chosen].shape[1] != channels
+        return chosen
+
+    def weigh(self, activations: Tensor, gradients: Tensor) -> Tensor:
+        if activations.ndim == 3:
+            patches = tokens_as_grid(activations * gradients, self.side).sum(1, keepdim=True)
+            # Attention gives each patch a gradient of its own; neighbours are pooled, as one patch alone is noisy.
+            return F.avg_pool2d(patches.relu(), 3, 1, 1, count_include_pad=False)
+        if self.channels_last:
+            activations, gradients = activations.permute(0, 3, 1, 2), gradients.permute(0, 3, 1, 2)
+        return (activations * gradients.mean((2, 3), keepdim=True)).sum(1, keepdim=True)

@@ -2,20 +2,25 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 
 from dgcli.data.texts import Corpus, words_of
+from dgcli.explain.results import Quality
 from dgcli.scoring.metrics import score_sentences
 
 _SHORTEST_REFERENCE = 6
 _MOST_JUDGE_WEIGHTS = 4_000_000
 
-UNSCORED = dict.fromkeys(
-    ("scores", "constant_sentence", "constant_baseline", "distinct", "sentence_accuracy", "human_accuracy")
+UNSCORED = Quality(
+    scores=None,
+    constant_sentence=None,
+    constant_baseline=None,
+    distinct=None,
+    sentence_accuracy=None,
+    human_accuracy=None,
 )
 
 
@@ -57,11 +62,11 @@ def measure(
     judge: Judge,
     *,
     meteor: bool = True,
-) -> dict[str, Any]:
+) -> Quality:
     """The three sequences have one entry per image; those without references are left out."""
     rows = [row for row, captions in enumerate(references) if captions]
     if not rows:
-        return dict(UNSCORED)
+        return UNSCORED
     constant = commonest_sentence(corpus)
     ours, baseline = score_sentences(
         [{str(row): sentences[row] for row in rows}, {str(row): constant for row in rows}],

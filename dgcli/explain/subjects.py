@@ -47,5 +47,5 @@ def from_dataset(model: TrainedModel, dataset: Dataset, indices: np.ndarray, lab
 
 def from_files(model: TrainedModel, files: Sequence[Path]) -> Subjects:
     with progress("Reading images", len(files)) as meter:
-        features, logits = all_outputs(model.network, model.file_inputs(files), np.arange(len(files)), None, meter)
+        features, logits = all_outputs(model.predictor, model.file_pixels(files), np.arange(len(files)), None, meter)
     return Subjects(list(files), [str(file) for file in files], features, logits)

@@ -1,6 +1,7 @@
 """A run's selected model, ready for images."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,12 @@ from dgcli.core.devices import choose_device, fastest_precision
 from dgcli.core.errors import UserError
 from dgcli.core.log import say
 from dgcli.data.loader import ImageInputs, Inputs
+from dgcli.data.transforms import TransformDraws
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.protocols import make_splits
 from dgcli.dataset.splits import Splits
 from dgcli.models.frozen import BACKBONE_FORMAT, FrozenBackbone
+from dgcli.models.predictor import Predictor
 from dgcli.models.saved import load_model
 from dgcli.runs.datasets import dataset_of
 from dgcli.runs.folder import RunFolder
@@ -28,6 +31,7 @@ class TrainedModel:
         if precision not in ("float32", fastest_precision(self.device)):
             say(f"The run used {precision}, which this device lacks; it is computed in float32.")
             precision = "float32"
+        self.precision = precision
         self.network.place(self.device, precision)
         self.backbone = (
             FrozenBackbone(run.backbone_file, self.device, precision) if self.spec.architecture.frozen else None
@@ -46,24 +50,22 @@ class TrainedModel:
             return self.backbone.features(dataset, self.spec.preprocessing, needed)
         return ImageInputs(dataset.image_path, dataset.decoding, self.spec.preprocessing, self.device)
 
-    def file_images(self, paths: Sequence[Path]) -> ImageInputs:
+    @cached_property
+    def predictor(self) -> Predictor:
+        """Made on first use, since cached features need no backbone."""
+        frozen = self.backbone.module if self.backbone else None
+        return Predictor(self.spec.preprocessing, frozen, self.network, self.precision)
+
+    def file_pixels(self, paths: Sequence[Path]) -> Inputs:
         # A user's files are shown as a person sees them, whatever decoding a benchmark's own images need.
-        return ImageInputs(paths.__getitem__, "faithful", self.spec.preprocessing, self.device)
-
-    def file_inputs(self, paths: Sequence[Path]) -> Inputs:
-        images = self.file_images(paths)
-        return _ThroughBackbone(images, self.backbone) if self.backbone else images
-
-    def logits_from_pixels(self, images: Tensor) -> Tensor:
-        return self.network(self.backbone(images) if self.backbone else images)
+        return _Pixels(paths.__getitem__, "faithful", self.spec.preprocessing, self.device)
 
 
-class _ThroughBackbone:
-    def __init__(self, images: ImageInputs, backbone: FrozenBackbone) -> None:
-        self.images, self.backbone, self.batch_size = images, backbone, images.batch_size
+class _Pixels(ImageInputs):
+    """The predictor's input: cropped and resized, and still bytes."""
 
     def load(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> Tensor:
-        return self.backbone(self.images.load(indices, rng))
+        return self.cropped(indices, TransformDraws(self.preprocessing, len(indices), rng)).permute(0, 2, 3, 1)
 
 
 def _check_has_model(run: RunFolder) -> None:

@@ -15,10 +15,11 @@ from dgcli.data.augment import upload
 from dgcli.data.cache import in_batches
 from dgcli.data.loader import Inputs
 from dgcli.models.network import Network
+from dgcli.models.predictor import Predictor
 
 
 def forward_batches(
-    network: Network,
+    network: Network | Predictor,
     inputs: Inputs,
     indices: np.ndarray,
     domains: np.ndarray | None = None,
@@ -34,7 +35,7 @@ def forward_batches(
         yield rows, features, logits
 
 
-def _batches(network: Network, inputs: Inputs, count: int, domains: np.ndarray | None) -> list[np.ndarray]:
+def _batches(network: Network | Predictor, inputs: Inputs, count: int, domains: np.ndarray | None) -> list[np.ndarray]:
     support = network.architecture.support
     if support is None:
         return in_batches(np.arange(count), inputs.batch_size)
@@ -84,7 +85,11 @@ def predict_all(
 
 
 def all_outputs(
-    network: Network, inputs: Inputs, indices: np.ndarray, domains: np.ndarray | None, meter: Meter | None = None
+    network: Network | Predictor,
+    inputs: Inputs,
+    indices: np.ndarray,
+    domains: np.ndarray | None,
+    meter: Meter | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Features and logits on the CPU, in the order of `indices`."""
     features = torch.empty(len(indices), network.architecture.features)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
+from torch import Tensor
 
 from dgcli.core.devices import restoring_torch_state
 from dgcli.core.errors import UserError
@@ -15,6 +16,26 @@ from dgcli.dataset.walk import EXTENSIONS, is_image, walk
 from dgcli.inference.model import TrainedModel
 from dgcli.inference.outputs import forward_batches
 from dgcli.runs.folder import find_run
+
+
+class Guess(TypedDict):
+    label: str
+    probability: float
+
+
+class Prediction(Guess):
+    path: str
+    top: list[Guess]
+
+
+def top_guesses(model: TrainedModel, logits: Tensor, count: int) -> list[list[Guess]]:
+    """For each row of `logits`, the likeliest classes in order."""
+    classes = model.spec.classes
+    best = model.predictor.probabilities(logits).topk(min(count, len(classes)))
+    return [
+        [{"label": classes[label], "probability": probability} for label, probability in zip(*row, strict=True)]
+        for row in zip(best.indices.tolist(), best.values.tolist(), strict=True)
+    ]
 
 
 def image_files(paths: Sequence[Path]) -> list[Path]:
@@ -37,7 +58,7 @@ def _images_in(folder: Path) -> list[Path]:
 @restoring_torch_state()
 def predict(
     run: StrPath | None, paths: StrPath | Iterable[StrPath], *, top: int = 1, device: str = "auto"
-) -> list[dict[str, Any]]:
+) -> list[Prediction]:
     """Classify image files, or folders of them. Returns what `--json` prints."""
     if top < 1:
         raise UserError(f"--top must be at least 1, not {top}.")
@@ -45,13 +66,10 @@ def predict(
     model = TrainedModel(find_run(run), device)
     if model.spec.architecture.support:
         say("This model is transductive: each prediction depends on the other images given with it.")
-    classes = model.spec.classes
-    predictions: list[dict[str, Any]] = [{} for _ in files]
+    predictions: dict[int, Prediction] = {}
     with progress("Predicting", len(files)) as meter:
-        for rows, _, logits in forward_batches(model.network, model.file_inputs(files), np.arange(len(files))):
-            best = logits.softmax(1).topk(min(top, len(classes)))
-            for row, probabilities, labels in zip(rows, best.values.tolist(), best.indices.tolist(), strict=True):
-                ranked = [{"label": classes[c], "probability": p} for c, p in zip(labels, probabilities, strict=True)]
+        for rows, _, logits in forward_batches(model.predictor, model.file_pixels(files), np.arange(len(files))):
+            for row, ranked in zip(rows, top_guesses(model, logits, top), strict=True):
                 predictions[row] = {"path": str(files[row]), **ranked[0], "top": ranked}
             meter.advance(len(rows))
-    return predictions
+    return [predictions[row] for row in sorted(predictions)]

@@ -1,17 +1,18 @@
 """Loading pretrained models: quietly, and with an error that says what to do."""
 
+import importlib
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from dgcli.core.errors import DgcliError, UserError
 
 
 @contextmanager
 def loading(name: str, flag: str) -> Iterator[None]:
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
-        yield
+        with _errors_only("huggingface_hub"):
+            yield
     except DgcliError:
         raise
     except Exception as error:  # four libraries and their HTTP clients, each with errors of its own
@@ -22,8 +23,28 @@ def loading(name: str, flag: str) -> Iterator[None]:
         ) from error
 
 
-def quiet_transformers() -> None:
-    import transformers
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Without its loading report and progress bar, which the caller has back afterwards."""
+    from huggingface_hub import utils as hub
+    from transformers.utils import logging as output
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    with ExitStack() as undo, _errors_only("transformers"):
+        if output.is_progress_bar_enabled():
+            if hub.are_progress_bars_disabled():  # transformers switches the hub's bars with its own
+                undo.callback(hub.disable_progress_bars)
+            output.disable_progress_bar()
+            undo.callback(output.enable_progress_bar)
+        yield
+
+
+@contextmanager
+def _errors_only(library: str) -> Iterator[None]:
+    importlib.import_module(f"{library}.utils.logging")  # which sets the level when it is first imported
+    logger = logging.getLogger(library)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,5 +1,6 @@
 """A trained model as a file that describes itself."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -34,14 +35,14 @@ class ModelSpec:
     vocabulary: Vocabulary | None = None
 
 
-def make_featurizer(architecture: Architecture, backbone: Backbone | None) -> nn.Module:
+def make_featurizer(architecture: Architecture, backbone: Backbone | None, stored: Iterable[str] = ()) -> nn.Module:
     """What is trained: an adapter over a frozen backbone's features, or else the backbone itself."""
     if backbone is None:
         return Adapter(architecture.features // architecture.members, architecture.adapter_width)
     if architecture.context:
         backbone.add_input_channel()
     if architecture.lora_rank:
-        add_lora(backbone, architecture.lora_rank)
+        add_lora(backbone, architecture.lora_rank, stored)
     return backbone
 
 
@@ -55,9 +56,9 @@ def load_model(path: Path) -> tuple[Network, ModelSpec]:
     weights, description = read_weights(path, MODEL_FORMAT)
     try:
         spec = _read_spec(description["card"])
-        network = _empty_network(spec)
+        network = _empty_network(spec, weights)
         network.load_state_dict(weights)
-    except (KeyError, ValueError, TypeError, RuntimeError, DgcliError) as error:
+    except (KeyError, ValueError, TypeError, AttributeError, RuntimeError, DgcliError) as error:
         raise MODEL_FORMAT.damaged(path, f"its network cannot be built: {' '.join(str(error).split())[:300]}") from None
     return network.eval(), spec
 
@@ -66,10 +67,12 @@ def _read_spec(content: Any) -> ModelSpec:
     return TypeAdapter(ModelSpec).validate_python(content)
 
 
-def _empty_network(spec: ModelSpec) -> Network:
+def _empty_network(spec: ModelSpec, keys: Iterable[str]) -> Network:
     architecture = spec.architecture
+    first = "featurizer." if architecture.members == 1 else "featurizer.0."
+    stored = [key.removeprefix(first) for key in keys if key.startswith(first)]
     members = [
-        make_featurizer(architecture, None if architecture.frozen else rebuild_backbone(spec.backbone))
+        make_featurizer(architecture, None if architecture.frozen else rebuild_backbone(spec.backbone), stored)
         for _ in range(architecture.members)
     ]
     network = Network(

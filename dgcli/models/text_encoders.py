@@ -73,10 +73,10 @@ def _open_clip_encoder(name: str, device: torch.device) -> Encoder:
     return lambda sentences: model.encode_text(tokenizer(sentences).to(device))
 
 
+@quiet_transformers()
 def _mean_of_tokens(name: str, device: torch.device) -> Encoder:
     from transformers import AutoModel, AutoTokenizer
 
-    quiet_transformers()
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     model = AutoModel.from_pretrained(name, trust_remote_code=False).float().to(device).eval()
 

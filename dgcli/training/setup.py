@@ -24,6 +24,7 @@ from dgcli.data.transforms import Preprocessing
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.protocols import make_splits
 from dgcli.dataset.splits import joined
+from dgcli.models.backbone_names import backbone_parts
 from dgcli.models.backbones import load_backbone
 from dgcli.models.backbones.base import Backbone, BackboneSpec
 from dgcli.models.frozen import FrozenBackbone
@@ -76,6 +77,11 @@ class TrainingSetup:
     def _make_network(self) -> tuple[Network, ModelSpec]:
         settings = self.recipe.settings
         backbone = None
+        if len(backbone_parts(settings.backbone)) > 1 and (not settings.frozen or settings.augmentation == "rxrx1"):
+            raise UserError(
+                f"{settings.backbone} joins backbones, which needs --frozen and an augmentation other than rxrx1. "
+                "Change those, or name one backbone."
+            )
         if settings.frozen:
             self.frozen = FrozenBackbone.named(
                 settings.backbone, settings.image_size, settings.pretrained, self.device, settings.precision

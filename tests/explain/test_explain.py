@@ -11,7 +11,7 @@ from dgcli.data.texts import Corpus
 from dgcli.explain.evidence import nearest, rationale
 from dgcli.explain.figures import rationale_coordinates
 from dgcli.explain.gallery import justification
-from dgcli.explain.heatmaps import heat_maps
+from dgcli.explain.heatmaps import GradCam
 from dgcli.explain.quality import Judge, measure
 from dgcli.inference.model import TrainedModel
 from dgcli.runs.folder import RunFolder
@@ -100,9 +100,8 @@ def test_the_heat_lies_on_the_object_of_the_class_asked_for(base):
     image[:, 20:60, 20:60], image[:, 100:140, 100:140] = (
         torch.tensor(c)[:, None, None] for c in ([0.9, 0.15, 0.15], [0.1, 0.2, 0.9])
     )
-    shown = model.spec.preprocessing
-    image = (image - torch.tensor(shown.mean)[:, None, None]) / torch.tensor(shown.std)[:, None, None]
-    red, blue = heat_maps(model, torch.stack([image, image]), torch.tensor([2, 0]))
+    pixels = (255 * image).byte().permute(1, 2, 0)
+    red, blue = GradCam(model.predictor)(torch.stack([pixels, pixels]), torch.tensor([2, 0]))
     assert red[20:60, 20:60].mean() > 2 * red[100:140, 100:140].mean()
     assert blue[100:140, 100:140].mean() > 2 * blue[20:60, 20:60].mean()
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from dgcli.explain.heatmaps import heat_maps
+from dgcli.explain.heatmaps import GradCam
 from dgcli.inference.model import TrainedModel
 from dgcli.models import text_encoders
 from dgcli.models.backbones import load_backbone, rebuild_backbone
@@ -61,6 +61,13 @@ BACKBONES = {
     "transformers-folder": (transformers_folder, (0.1, 0.2, 0.3)),
     "open_clip-folder": (lambda: str(tiny_clip(Path("clip"))), (0.4, 0.5, 0.6)),
 }
+GRIDS = {
+    "timm": (512, 1, 1),
+    "timm-file": (64, 2, 2),
+    "hub": (384, 2, 2),
+    "transformers-folder": (16, 4, 4),
+    "open_clip-folder": (32, 8, 8),
+}
 
 
 @pytest.mark.parametrize("kind", BACKBONES)
@@ -73,12 +80,14 @@ def test_a_backbone_is_rebuilt_from_its_description_with_its_own_normalisation(k
     assert torch.equal(rebuilt(images), loaded(images))
     assert torch.equal(load_backbone(name, 32)(images), loaded(images))  # no layer was left at random
     assert loaded.spec.mean == mean
+    pooled, grid = loaded.forward_with_grid(images)
+    assert torch.allclose(pooled, loaded(images), atol=1e-5)
+    assert grid.shape == (2, *GRIDS[kind])
 
     toy_dataset(per_class=2)
     model = train(name, "--frozen", size=64)
-    heat = heat_maps(
-        model, model.file_images([Path("toy-images/mid/red/00.png")]).load(np.arange(1)), torch.tensor([2])
-    )
+    pixels = model.file_pixels([Path("toy-images/mid/red/00.png")]).load(np.arange(1))
+    heat = GradCam(model.predictor)(pixels, torch.tensor([2]))
     assert heat.shape == (1, 64, 64)
     assert heat.min() >= 0
     assert heat.max() in (0, 1)
@@ -109,10 +118,10 @@ def test_zero_shot_is_the_cosine_between_image_and_class_name(frozen):
     )
     prompts = [[prompt.format(name) for prompt in text_encoders._PROMPTS] for name in ("blue", "green", "red")]
     names = F.normalize(torch.stack([clip.encode_text(tokenizer(own), normalize=True).mean(0) for own in prompts]))
-    images = torch.randn(3, 3, 16, 16)
-    assert torch.allclose(
-        model.logits_from_pixels(images), 100 * clip.encode_image(images, normalize=True) @ names.T, atol=1e-3
-    )
+    pixels = torch.randint(256, (3, 16, 16, 3), dtype=torch.uint8)
+    images = ((pixels / 255 - torch.tensor([0.4, 0.5, 0.6])) / torch.tensor([0.2, 0.3, 0.4])).permute(0, 3, 1, 2)
+    logits = model.predictor.logits(model.predictor.features(pixels))
+    assert torch.allclose(logits, 100 * clip.encode_image(images, normalize=True) @ names.T, atol=1e-3)
 
 
 @pytest.mark.parametrize(("algo", "lacking"), [("miro", "stages"), ("arm-bn", "batch norm")])

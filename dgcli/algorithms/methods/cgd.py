@@ -16,10 +16,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-_COMPARED = ("layer3.", "layer4.", "denseblock4.")
-"""The last stages of a ResNet or a DenseNet; on other networks every parameter is compared."""
-
-
 class CGD(Risk):
     name, label, paper = "cgd", "CGD", "Piratla et al., 2022"
     full_name = "Common gradient descent"
@@ -39,9 +35,12 @@ class CGD(Risk):
         sizes = np.array([len(pool) for pool in self.learner.sources.pools])
         self.prior = self.learner.tensor(self.hp.cgd_adjustment / np.sqrt(sizes)).softmax(0)
         self.alpha = self.keep("alpha", self.prior.clone())
-        trained = {name: p for name, p in self.network.featurizer.named_parameters() if p.requires_grad}
-        late = [p for name, p in trained.items() if any(part in name for part in _COMPARED)]
-        self.compared = [*(late or trained.values()), *self.network.classifier.parameters()]
+        featurizer = self.network.featurizer
+        # As the authors do: the last stages of a ResNet or a DenseNet, and of any other network every parameter.
+        late = featurizer.late_layers() if hasattr(featurizer, "late_layers") else []  # type: ignore[operator]
+        trained = [p for layer in late for p in layer.parameters() if p.requires_grad]
+        trained = trained or [p for p in featurizer.parameters() if p.requires_grad]
+        self.compared = [*trained, *self.network.classifier.parameters()]
 
     def risk(self, out: Outputs) -> Tensor:
         losses, present = out.domain_losses(), self.learner.tensor(out.batch.domains)

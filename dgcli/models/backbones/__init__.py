@@ -10,7 +10,8 @@ import torch
 
 from dgcli.core.errors import UserError
 from dgcli.core.files import digest_of, file_digest
-from dgcli.models.backbones import tiny
+from dgcli.models.backbone_names import backbone_parts, local_path
+from dgcli.models.backbones import joined, tiny
 from dgcli.models.backbones.base import Backbone, BackboneSpec
 from dgcli.models.hub import loading
 
@@ -19,6 +20,8 @@ _WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
 
 
 def library_of(name: str) -> str:
+    if len(backbone_parts(name)) > 1:
+        return joined.LIBRARY
     if name == tiny.NAME:
         return "tiny"
     if name.startswith("open_clip:"):
@@ -39,11 +42,9 @@ def library_of(name: str) -> str:
 
 def identity_of(name: str) -> str:
     """What a cache is keyed by: the name of a published model, and the contents of a local one."""
-    local = name.removeprefix("hf:").removeprefix("open_clip:")
-    candidates = (
-        (Path(local), Path(local.partition("/")[2] or local)) if name.startswith("open_clip:") else (Path(local),)
-    )
-    path = next((candidate for candidate in candidates if candidate.exists()), None)
+    if len(parts := backbone_parts(name)) > 1:
+        return digest_of([identity_of(part) for part in parts])
+    path = local_path(name)
     if path is None:
         return name
     files = sorted(path.iterdir()) if path.is_dir() else [path, path.with_name("config.json")]
@@ -51,11 +52,15 @@ def identity_of(name: str) -> str:
 
 
 def load_backbone(name: str, image_size: int, *, pretrained: bool = True) -> Backbone:
+    if len(parts := backbone_parts(name)) > 1:
+        return joined.JoinedBackbone(name, [load_backbone(p, image_size, pretrained=pretrained) for p in parts]).eval()
     with loading(name, "--backbone"):
         backbone: Backbone = _library(library_of(name)).load(name, image_size, pretrained)
+    blank = torch.zeros(1, 3, image_size, image_size)
     try:
         with torch.no_grad():
-            features = backbone.eval()(torch.zeros(1, 3, image_size, image_size)).shape[1]
+            features = backbone.eval()(blank).shape[1]
+        backbone.find_stages(blank)
     except (RuntimeError, AssertionError, ValueError, TypeError) as error:
         raise UserError(
             f"{name} cannot take images of {image_size} pixels ({error}). Choose another --image-size or --backbone."
@@ -65,6 +70,8 @@ def load_backbone(name: str, image_size: int, *, pretrained: bool = True) -> Bac
 
 
 def rebuild_backbone(spec: BackboneSpec) -> Backbone:
+    if spec.library == joined.LIBRARY:
+        return joined.JoinedBackbone(spec.name, [rebuild_backbone(part) for part in joined.part_specs(spec)])
     return _library(spec.library).rebuild(spec)
 
 

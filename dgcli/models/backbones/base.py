@@ -1,8 +1,11 @@
 """What every backbone offers, whichever library it comes from."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dgcli.core.errors import UserError
@@ -23,18 +26,44 @@ class BackboneSpec:
 
 
 class Backbone(nn.Module):
-    """Images to N x D features."""
+    """Normalised images to N x D features."""
+
+    channels_last = False
+    """Its stages give N x H x W x C, as Swin's do."""
 
     def __init__(self, spec: BackboneSpec, body: nn.Module) -> None:
         super().__init__()
         self.spec = spec
         self.body: Any = body
+        self._stages: list[nn.Module] = []
 
     def forward(self, images: Tensor) -> Tensor:
         return self.body(images)
 
+    def forward_with_grid(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The features, and the N x C x H x W grid of patches or positions that they were pooled from."""
+        raise NotImplementedError(f"{self.spec.name} gives no grid of patches.")
+
+    def parts(self) -> list["Backbone"]:
+        return [self]
+
     def stages(self) -> list[nn.Module]:
-        """The stem and then each stage of a convolutional network; empty for others."""
+        """The stem and then each stage of a hierarchical network, once `find_stages` has run; empty for others."""
+        return self._stages
+
+    @torch.no_grad()
+    def find_stages(self, images: Tensor) -> None:
+        """Take the stages that the library declares, if running `images` shows that each gives a feature map."""
+        if declared := self._declared_stages(images):
+            with recorded_outputs(declared) as outputs:
+                self(images)
+            self._stages = declared if all(stage in outputs and outputs[stage].ndim == 4 for stage in declared) else []
+
+    def _declared_stages(self, images: Tensor) -> list[nn.Module]:
+        return []
+
+    def late_layers(self) -> list[nn.Module]:
+        """A ResNet's last two stages or a DenseNet's last block; empty for other networks."""
         return []
 
     def checkpoint_activations(self) -> None:
@@ -56,3 +85,27 @@ class Backbone(nn.Module):
         for module in self.modules():  # transformers checks its input against this count
             if not isinstance(module, nn.GroupNorm) and getattr(module, "num_channels", None) == 3:
                 vars(module)["num_channels"] = 4
+
+
+def tokens_as_grid(tokens: Tensor, side: int) -> Tensor:
+    """N x T x C to N x C x side x side, without the class and register tokens, which come first."""
+    return tokens[:, -side * side :].mT.unflatten(2, (side, side))
+
+
+@contextmanager
+def recorded_outputs(modules: Iterable[nn.Module]) -> Iterator[dict[nn.Module, Tensor]]:
+    """The tensor that each module gives, in the order in which they finish. One that runs twice is left out."""
+    outputs: dict[nn.Module, Tensor] = {}
+    seen: set[nn.Module] = set()
+
+    def record(module: nn.Module, _inputs: object, output: object) -> None:
+        if outputs.pop(module, None) is None and module not in seen and isinstance(output, Tensor):
+            outputs[module] = output
+        seen.add(module)
+
+    handles = [module.register_forward_hook(record) for module in modules]
+    try:
+        yield outputs
+    finally:
+        for handle in handles:
+            handle.remove()

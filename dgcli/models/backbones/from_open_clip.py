@@ -5,11 +5,22 @@ from typing import Any
 
 import open_clip
 import timm
+from open_clip.modified_resnet import ModifiedResNet
+from torch import Tensor, nn
 
 from dgcli.core.errors import UserError
 from dgcli.models.backbones.base import Backbone, BackboneSpec
 
 _NO_TEXT = {"layers": 1, "width": 8, "heads": 1, "vocab_size": 8, "context_length": 2}
+
+
+class OpenClipBackbone(Backbone):
+    def forward_with_grid(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        output = self.body.forward_intermediates(images, indices=1, normalize_intermediates=True, output_fmt="NCHW")
+        return output["image_features"], output["image_intermediates"][-1]
+
+    def late_layers(self) -> list[nn.Module]:
+        return [self.body.layer3, self.body.layer4] if isinstance(self.body, ModifiedResNet) else []
 
 
 def parse(name: str) -> tuple[str, str | None]:
@@ -40,7 +51,7 @@ def load(name: str, image_size: int, pretrained: bool) -> Backbone:
     }
     preprocessing = open_clip.get_model_preprocess_cfg(model)
     spec = BackboneSpec(name, "open_clip", config, tuple(preprocessing["mean"]), tuple(preprocessing["std"]))
-    return Backbone(spec, model.visual)
+    return OpenClipBackbone(spec, model.visual)
 
 
 def rebuild(spec: BackboneSpec) -> Backbone:
@@ -48,4 +59,4 @@ def rebuild(spec: BackboneSpec) -> Backbone:
     if (inner := vision.get("timm_model_name")) and not timm.is_model(inner):
         raise UserError(f"The model names the unknown network {inner!r}. Upgrade timm.")
     model = open_clip.CustomTextCLIP(spec.config["embed_dim"], vision, _NO_TEXT, quick_gelu=spec.config["quick_gelu"])
-    return Backbone(spec, model.visual)
+    return OpenClipBackbone(spec, model.visual)

@@ -1,13 +1,13 @@
 """Backbones from timm: by name, from a saved folder, or from a file named after its architecture."""
 
-import inspect
 import json
 import re
 from pathlib import Path
 from typing import Any
 
 import timm
-from torch import nn
+from timm.models.densenet import DenseBlock
+from torch import Tensor, nn
 
 from dgcli.core.errors import UserError
 from dgcli.core.names import choose
@@ -17,11 +17,32 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 class TimmBackbone(Backbone):
-    def stages(self) -> list[nn.Module]:
+    @property
+    def channels_last(self) -> bool:  # type: ignore[override]
+        return getattr(self.body, "output_fmt", None) == "NHWC"
+
+    def forward_with_grid(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        if hasattr(self.body, "forward_intermediates"):
+            final, (grid,) = self.body.forward_intermediates(images, indices=1, norm=True, output_fmt="NCHW")
+        elif (final := self.body.forward_features(images)).ndim == 4:
+            grid = final.permute(0, 3, 1, 2) if self.channels_last else final
+        else:
+            return super().forward_with_grid(images)
+        return self.body.forward_head(final), grid
+
+    def late_layers(self) -> list[nn.Module]:
+        if isinstance(self.body, timm.models.ResNet | timm.models.TResNet | timm.models.SENet):
+            return self.stages()[-2:]
+        return [module for module in self.modules() if isinstance(module, DenseBlock)][-1:]
+
+    def _declared_stages(self, images: Tensor) -> list[nn.Module]:
         info = getattr(self.body, "feature_info", [])
         if len({stage["reduction"] for stage in info}) < 2:
             return []
-        stages = [self.body.get_submodule(stage["module"]) for stage in info]
+        modules = dict(self.body.named_modules())
+        if any(stage["module"] not in modules for stage in info):
+            return []
+        stages = [modules[stage["module"]] for stage in info]
         if isinstance(self.body, timm.models.ResNet):
             stages[0] = self.body.maxpool
         return stages
@@ -58,8 +79,7 @@ def _known(architecture: str) -> str:
 
 def _is_built_for_one_size(architecture: str) -> bool:
     config = timm.get_pretrained_cfg(architecture)
-    module = inspect.getmodule(timm.models.model_entrypoint(architecture))
-    return bool(config and config.fixed_input_size) and "img_size" in inspect.getsource(module or timm)
+    return bool(config and config.fixed_input_size)
 
 
 def _describe_local(path: Path) -> tuple[str, dict[str, Any]]:

@@ -16,9 +16,12 @@ class TinyBackbone(Backbone):
     recompute = False
 
     def forward(self, images: Tensor) -> Tensor:
+        return self.forward_with_grid(images)[0]
+
+    def forward_with_grid(self, images: Tensor) -> tuple[Tensor, Tensor]:
         for stage in self.body:
             images = checkpoint(stage, images, use_reentrant=False) if self.recompute else stage(images)
-        return images.mean((2, 3))
+        return images.mean((2, 3)), images
 
     def stages(self) -> list[nn.Module]:
         return list(self.body)
