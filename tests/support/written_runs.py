@@ -174,8 +174,8 @@ def write_domainbed(folder, records, done=True):
     return Path(folder, "results.jsonl")
 
 
-def domainbed_record(step, inside, outside, **args):
-    """A PACS record whose four domains all score `inside` and `outside`."""
+def domainbed_record(step, inside, outside, recorded=None, **args):
+    """A PACS record whose four domains all score `inside` and `outside`. `recorded` adds hyper-parameters."""
     defaults = {"dataset": "PACS", "algorithm": "ERM", "test_envs": [3], "hparams_seed": 0, "trial_seed": 0, "seed": 0}
     scores = {f"env{i}_{part}_acc": value for i in range(4) for part, value in (("in", inside), ("out", outside))}
-    return {"args": defaults | args, "step": step, "hparams": HPARAMS, "loss": 0.5, **scores}
+    return {"args": defaults | args, "step": step, "hparams": HPARAMS | (recorded or {}), "loss": 0.5, **scores}

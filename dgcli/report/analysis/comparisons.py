@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from dgcli.report.analysis.rows import Row, grouped, label_of
-from dgcli.report.load.entries import canonical
+from dgcli.report.analysis.rows import Row, label_of
+from dgcli.report.load.domainbed import PRESET as IMPORTED
+from dgcli.report.load.entries import canonical, grouped
 from dgcli.report.statistics import Cell, mean, mean_if_whole, score_against
 
 _TOP = 5
+_SET_BY_DATASET = ("steps", "checkpoint_freq")
 
 
 def baseline_for(row: Row, rows: Sequence[Row], algorithm: str = "erm") -> Row | None:
@@ -23,7 +25,8 @@ def baseline_for(row: Row, rows: Sequence[Row], algorithm: str = "erm") -> Row |
         known = other.entries[0].hparams.keys() | theirs.training.keys() | theirs.overrides.keys()
         overrides = {name: value for name, value in ours.overrides.items() if name in known}
         same_task = (ours.data, ours.preset, ours.sources) == (theirs.data, theirs.preset, theirs.sources)
-        if same_task and ours.training == theirs.training and overrides == theirs.overrides:
+        same_code = theirs.code.items() <= ours.code.items()
+        if same_task and same_code and ours.training == theirs.training and overrides == theirs.overrides:
             return other
     return None
 
@@ -38,6 +41,7 @@ class Summary(NamedTuple):
     average: float | None
     top5: int
     score: int | None
+    warnings: list[str]
 
 
 def summarise(rows: Sequence[Row], baselines: dict[Row, Row]) -> list[Summary]:
@@ -45,20 +49,29 @@ def summarise(rows: Sequence[Row], baselines: dict[Row, Row]) -> list[Summary]:
     datasets = list(dict.fromkeys(row.setup.data.name for row in whole))
     leading = {row for row in whole if _rank(row, whole) < _TOP}
     summaries = []
-    for group in grouped(whole, lambda row: (row.setup.algorithm, row.setup.preset, canonical(_described(row)))):
+    described = _described(whole)
+    for group in grouped(whole, lambda row: (row.setup.algorithm, row.setup.preset, canonical(described[row]))):
         setup = group[0].setup
         cells = dict.fromkeys(datasets, Cell(None)) | {row.setup.data.name: row.by_trial for row in group}
         marks = [score_against(row.by_trial, baselines[row].by_trial) for row in group if row in baselines]
         judged = [mark for mark in marks if mark is not None]
-        label, average = label_of(setup, _described(group[0])), mean_if_whole(cell.mean for cell in cells.values())
+        label, average = label_of(setup, described[group[0]]), mean_if_whole(cell.mean for cell in cells.values())
         top5, score = len(leading.intersection(group)), sum(judged) if judged else None
-        summaries.append(Summary(setup.algorithm, label, setup.preset, cells, average, top5, score))
+        warnings = list(dict.fromkeys(warning for row in group for warning in row.warnings))
+        summaries.append(Summary(setup.algorithm, label, setup.preset, cells, average, top5, score, warnings))
     return summaries
 
 
-def _described(row: Row) -> dict[str, Any]:
+def _described(rows: Sequence[Row]) -> dict[Row, dict[str, Any]]:
     """Datasets have settings of their own, such as how often they evaluate, which must not split a method's line."""
-    return dict(sorted((row.setup.overrides | row.differs).items()))
+    described = {row: row.setup.overrides | row.differs for row in rows}
+    # No preset vouches for another program's settings.
+    for same in grouped((row for row in rows if row.setup.preset == IMPORTED), lambda row: row.setup.algorithm):
+        for row in same:
+            for name, value in row.setup.settings.items():
+                if name not in _SET_BY_DATASET and any(other.setup.settings.get(name) != value for other in same):
+                    described[row][name] = value
+    return {row: dict(sorted(values.items())) for row, values in described.items()}
 
 
 def _rank(row: Row, rows: Sequence[Row]) -> int:

@@ -1,15 +1,37 @@
 """The sentence scores that `dgcli explain` left with the winning runs."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, NotRequired, TypedDict, cast
 
 from dgcli.core.errors import UserError
-from dgcli.report.analysis.rows import Row
-from dgcli.report.load.entries import Entry, Problem
+from dgcli.report.analysis.rows import Row, label_of
+from dgcli.report.load.entries import Entry, Problem, canonical, grouped
 from dgcli.report.statistics import mean_if_whole
 
 SCORES = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "ROUGE-L", "CIDEr-D")
 SHARES = ("distinct", "sentence_accuracy", "human_accuracy")
+
+
+class Sample(TypedDict):
+    image: str
+    label: str
+    prediction: str
+    sentence: str | None
+
+
+class Stored(TypedDict):
+    """What a report reads of a run's `explain/summary.json`, beside the shares."""
+
+    domains: list[str]
+    limit: NotRequired[int | None]
+    decoding: NotRequired[dict[str, float]]
+    scores: dict[str, float | None] | None
+    constant_baseline: dict[str, float | None] | None
+    samples: NotRequired[list[Sample]]
+
+
+def stored_explanation(entry: Entry) -> Stored | None:
+    return cast(Stored | None, entry.run and entry.run.explanation())
 
 
 class Explained(NamedTuple):
@@ -19,9 +41,15 @@ class Explained(NamedTuple):
     targets: list[str]
     runs: int
     limit: int | None
+    decoding: dict[str, float]
+    """Where the report has sentences that were decoded in several ways, what sets these apart."""
     scores: dict[str, float | None]
     constant_baseline: dict[str, float | None]
     shares: dict[str, float | None]
+
+    @property
+    def label(self) -> str:
+        return label_of(self.row.setup, self.row.differs | self.decoding)
 
 
 def winning_entries(row: Row) -> list[Entry]:
@@ -29,36 +57,37 @@ def winning_entries(row: Row) -> list[Entry]:
 
 
 def explanations_of(rows: Sequence[Row], problems: list[Problem]) -> list[Explained]:
-    explained = []
-    for row in rows:
-        # Scores on part of the test split are not mixed with those on all of it: CIDEr-D depends on the corpus.
-        by_limit: dict[int | None, list[dict[str, Any]]] = {}
-        for entry in winning_entries(row):
-            if (summary := _summary(entry, problems)) and summary["scores"]:
-                by_limit.setdefault(summary.get("limit"), []).append(summary)
-        explained += [_averaged(row, limit, summaries) for limit, summaries in by_limit.items()]
-    return explained
+    scored = {row: [one for entry in winning_entries(row) if (one := _scored(entry, problems))] for row in rows}
+    decodings = [one.get("decoding", {}) for stored in scored.values() for one in stored]
+    varied = {name for decoding in decodings for name in decoding if decoding[name] != decodings[0].get(name)}
+    # Scores on part of the test split are not mixed with those on all of it: CIDEr-D depends on the corpus.
+    return [
+        _averaged(row, same, varied)
+        for row, stored in scored.items()
+        for same in grouped(stored, lambda one: canonical([one.get("limit"), one.get("decoding")]))
+    ]
 
 
-def _summary(entry: Entry, problems: list[Problem]) -> dict[str, Any] | None:
+def _scored(entry: Entry, problems: list[Problem]) -> Stored | None:
     try:
-        return entry.run.explanation() if entry.run else None
+        return stored if (stored := stored_explanation(entry)) and stored["scores"] else None
     except UserError as error:
         problems.append(Problem("damaged", str(entry.path), str(error)))
         return None
 
 
-def _means(documents: list[dict[str, Any]], names: Sequence[str]) -> dict[str, float | None]:
+def _means(documents: Sequence[Mapping], names: Sequence[str]) -> dict[str, float | None]:
     return {name: mean_if_whole(document.get(name) for document in documents) for name in names}
 
 
-def _averaged(row: Row, limit: int | None, summaries: list[dict[str, Any]]) -> Explained:
+def _averaged(row: Row, stored: list[Stored], varied: set[str]) -> Explained:
     return Explained(
         row,
-        list(dict.fromkeys(domain for summary in summaries for domain in summary["domains"])),
-        len(summaries),
-        limit,
-        _means([summary["scores"] for summary in summaries], SCORES),
-        _means([summary["constant_baseline"] or {} for summary in summaries], SCORES),
-        _means(summaries, SHARES),
+        list(dict.fromkeys(domain for one in stored for domain in one["domains"])),
+        len(stored),
+        stored[0].get("limit"),
+        {name: value for name, value in stored[0].get("decoding", {}).items() if name in varied},
+        _means([one["scores"] or {} for one in stored], SCORES),
+        _means([one["constant_baseline"] or {} for one in stored], SCORES),
+        _means(stored, SHARES),
     )

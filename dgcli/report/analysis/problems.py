@@ -29,7 +29,9 @@ def _about(entry: Entry) -> Iterator[Problem]:
     if entry.status == "failed":
         yield Problem("failed", name, entry.error)
     elif entry.status == "unfinished":
-        sign = "The command that started it resumes it." if entry.run else "Its folder has no file named `done`."
+        sign = "The command that started it resumes it."
+        if not entry.run:
+            sign = "Its folder has no file named `done`, or its log stops early."
         yield Problem("unfinished", name, f"It is not counted. {sign}")
     elif entry.error:
         yield Problem("diverged", name, entry.error)

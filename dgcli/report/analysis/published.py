@@ -1,20 +1,43 @@
-"""The papers' figures for a row, and why they are comparable with it or not.
-
-published.json holds the tables of the RIDG and GVRT papers. A figure is [mean, error] in percent; cells follow the
-dataset's domain order, or on WILDS the table's `metrics`. `sources` are the domain indices of a single-source table,
-`variation` is what an ablation fixed, and `hparams` lists the values that a method must have.
-"""
+"""The papers' figures for a row, and why they are comparable with it or not."""
 
 import json
 from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from dgcli.report.analysis.rows import Row, assignments, shown
 from dgcli.report.statistics import Cell
 
 _OWN_CUB_BASELINES = ("irm", "vrex", "dann", "cdann", "sagnet", "arm")
+
+
+class Line(TypedDict):
+    algorithm: str
+    cells: list[list[float] | None]
+    """[mean, error] in percent, in the dataset's domain order or, on WILDS, that of the table's `metrics`."""
+    average: list[float]
+    variation: NotRequired[dict[str, Any]]
+    """What an ablation fixed."""
+    explanation: NotRequired[dict[str, float]]
+
+
+class Table(TypedDict):
+    """A table of the RIDG or the GVRT paper, as published.json holds it."""
+
+    paper: str
+    table: str
+    dataset: str
+    presets: list[str]
+    backbone: str
+    draws: int
+    trials: int
+    rows: list[Line]
+    metrics: NotRequired[list[str]]
+    sources: NotRequired[list[int]]
+    """The domain indices of a single-source table."""
+    hparams: NotRequired[dict[str, dict[str, list[Any]]]]
+    """The values that a method must have."""
 
 
 class Published(NamedTuple):
@@ -35,7 +58,7 @@ class Published(NamedTuple):
 
 
 @cache
-def published_tables() -> list[dict[str, Any]]:
+def published_tables() -> list[Table]:
     return json.loads(files("dgcli.report.analysis").joinpath("published.json").read_bytes())
 
 
@@ -57,7 +80,7 @@ def published_for(row: Row, selection: str) -> list[Published]:
     return sorted(found, key=lambda one: (-len(one.variation), len(one.reasons)))
 
 
-def _published(row: Row, selection: str, table: dict[str, Any], line: dict[str, Any]) -> Published:
+def _published(row: Row, selection: str, table: Table, line: Line) -> Published:
     names = table.get("metrics", row.setup.data.domains)
     cells = {name: _cell(pair, table) for name, pair in zip(names, line["cells"], strict=False) if pair}
     variation = line.get("variation", {})
@@ -70,12 +93,16 @@ def _published(row: Row, selection: str, table: dict[str, Any], line: dict[str, 
     return Published(table["paper"], table["table"], variation, cells, average, line.get("explanation"), reasons)
 
 
-def _cell(pair: list[float], table: dict[str, Any]) -> Cell:
+def _cell(pair: list[float], table: Table) -> Cell:
     return Cell(pair[0], pair[1], table["trials"])
 
 
-def _method_reasons(row: Row, table: dict[str, Any]) -> Iterator[str]:
+def _method_reasons(row: Row, table: Table) -> Iterator[str]:
     algorithm = row.setup.algorithm
+    if row.setup.code:
+        yield "the method's code is not dgcli's own"
+    if row.warnings:
+        yield "its runs have warnings"
     if table["dataset"] == "cub-dg" and algorithm in _OWN_CUB_BASELINES:
         yield "the GVRT authors' own version of this method is not built"
     elif algorithm in ("dann", "cdann"):
@@ -84,7 +111,7 @@ def _method_reasons(row: Row, table: dict[str, Any]) -> Iterator[str]:
         yield "the RIDG authors' version of SelfReg is not built"
 
 
-def _training_reasons(row: Row, table: dict[str, Any], variation: dict[str, Any]) -> Iterator[str]:
+def _training_reasons(row: Row, table: Table, variation: dict[str, Any]) -> Iterator[str]:
     setup = row.setup
     if setup.preset not in table["presets"]:
         yield f"the preset is {setup.preset}, not {table['presets'][0]}"
@@ -99,7 +126,7 @@ def _training_reasons(row: Row, table: dict[str, Any], variation: dict[str, Any]
         yield f"flags set {assignments(changed)}"
 
 
-def _protocol_reasons(row: Row, selection: str, table: dict[str, Any]) -> Iterator[str]:
+def _protocol_reasons(row: Row, selection: str, table: Table) -> Iterator[str]:
     if row.setup.data.variant:
         yield f"the data differs from the published set ({row.setup.data.variant})"
     if selection != "training-domain":

@@ -1,16 +1,14 @@
 """A table's row: the winning runs of one setup, and a label that says how it differs from its neighbours."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from dgcli.report.analysis.selection import Candidate, Selected
-from dgcli.report.load.entries import Entry, Setup, canonical
+from dgcli.report.load.entries import Entry, Setup, canonical, grouped
 from dgcli.report.statistics import Cell, Replicate, cell_of, mean_if_whole, trial_means
 
-Item = TypeVar("Item")
 ByTarget = dict[str, dict[Replicate, float]]
 
 
@@ -54,15 +52,14 @@ class Row:
         return label_of(self.setup, self.differs)
 
     @property
+    def warnings(self) -> list[str]:
+        """Those of the runs that its figures come from."""
+        picks = (pick for row in (self, *self.parts) for pick in row.picks.values())
+        return list(dict.fromkeys(warning for pick in picks for warning in pick.entry.warnings))
+
+    @property
     def single_source(self) -> bool:
         return len(self.setup.sources) == 1
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
 
 
 def make_row(entries: list[Entry], selected: Selected) -> Row:
@@ -124,6 +121,10 @@ def label_rows(rows: Sequence[Row]) -> None:
                 row.differs["data"] = data.variant if told_by_variant else data.fingerprint[:8] or "imported"
             if row.setup.sources:
                 row.differs["sources"] = "+".join(row.setup.sources)
+    for same_method in grouped(rows, lambda row: row.setup.algorithm):
+        if len({canonical(row.setup.code) for row in same_method}) > 1:
+            for row in (row for row in same_method if row.setup.code):
+                row.differs["code"] = "+".join(digest[:8] for _, digest in sorted(row.setup.code.items()))
 
 
 def _label_settings(rows: Sequence[Row]) -> None:

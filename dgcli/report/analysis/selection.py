@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dgcli.core.names import choose
-from dgcli.report.load.entries import Entry, Problem
+from dgcli.report.load.entries import Entry, Problem, Step, grouped
 from dgcli.report.load.own_runs import read_run
 from dgcli.report.statistics import Replicate, mean
 from dgcli.runs.folder import RunFolder
@@ -47,11 +47,7 @@ def rule_named(selection: str) -> str:
 
 
 def by_row(entries: Iterable[Entry]) -> list[list[Entry]]:
-    rows = defaultdict(list)
-    for entry in entries:
-        if entry.targets:
-            rows[entry.setup.key].append(entry)
-    return list(rows.values())
+    return grouped((entry for entry in entries if entry.targets), lambda entry: entry.setup.key)
 
 
 def winners(runs: list[RunFolder], selection: str) -> list[RunFolder]:
@@ -120,12 +116,19 @@ def _lack(entry: Entry, rule: str) -> str:
     other_rule = "Report it with --selection training-domain."
     if rule == "leave-one-out" and (entry.setup.sources or len(entry.setup.data.columns) < 3):
         return f"Leave-one-out needs three or more domains, with all but the target as sources. {other_rule}"
+    if entry.averaged and (rule != "oracle" or entry.average_holdout):
+        return ""
     if not entry.steps and entry.selected_step is None:
         return f"A merged model has no evaluations for the {rule} rule to choose from. {other_rule}"
     if not entry.steps or not all(target in step.test for step in entry.steps for target in entry.targets):
         return f"It did not record the target's accuracy, which the {rule} rule needs. Train it with --track-target."
     if rule == "oracle" and not all(target in entry.steps[-1].holdout for target in entry.targets):
         return f"This dataset keeps no part of the target aside for the oracle rule. {other_rule}"
+    if entry.averaged:
+        return (
+            "Its log has the un-averaged network's figures, and the oracle rule needs the average's, which the dgcli "
+            f"that trained it did not record. Train it again with another --out. {other_rule}"
+        )
     return ""
 
 
@@ -134,8 +137,13 @@ def _training_domain(entry: Entry, target: str) -> Candidate:
 
 
 def _oracle(entry: Entry, target: str) -> Candidate:
-    last = entry.steps[-1]
-    return Candidate(entry, last.holdout[target], last.step, {"accuracy": last.test[target]})
+    last = entry.choices[-1]
+    return _offer(entry, target, last, last.holdout[target])
+
+
+def _offer(entry: Entry, target: str, choice: Step, score: float) -> Candidate:
+    step = entry.selected_step if entry.averaged else choice.step
+    return Candidate(entry, score, step, {"accuracy": choice.test[target]})
 
 
 def _leave_one_out(entry: Entry, target: str, partners: dict[str, Entry | None]) -> Candidate | Problem:
@@ -145,10 +153,10 @@ def _leave_one_out(entry: Entry, target: str, partners: dict[str, Entry | None])
             "`dgcli sweep --selection leave-one-out` trains them."
         )
         return Problem("unrecorded", str(entry.path), message)
-    curves = [{step.step: step.test[name] for step in pair.steps} for name, pair in partners.items() if pair]
+    curves = [{step.step: step.test[name] for step in pair.choices} for name, pair in partners.items() if pair]
     offers = [
-        Candidate(entry, mean(curve[step.step] for curve in curves), step.step, {"accuracy": step.test[target]})
-        for step in entry.steps
+        _offer(entry, target, step, mean(curve[step.step] for curve in curves))
+        for step in entry.choices
         if all(step.step in curve for curve in curves)
     ]
     if not offers:

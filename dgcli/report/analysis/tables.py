@@ -36,6 +36,11 @@ class Report:
         return paired_difference(row.scores, self.baselines[row].scores) if row in self.baselines else None
 
     @property
+    def runs(self) -> list[Entry]:
+        """One entry for each run. The SWAD code base gives a second, for the average."""
+        return [entry for entry in self.entries if entry.run or not entry.averaged]
+
+    @property
     def untargeted(self) -> list[Entry]:
         """Models trained on every domain, which have no test score."""
         return [entry for entry in self.entries if not entry.targets and entry.status == "done"]

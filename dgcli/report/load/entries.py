@@ -1,13 +1,24 @@
 """What a report keeps of a run, whichever program wrote it."""
 
 import json
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from dgcli.dataset.protocols import PROTOCOLS, Metric, Protocol
 from dgcli.runs.folder import RunFolder
+
+Item = TypeVar("Item")
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
 
 
 def canonical(value: Any) -> str:
@@ -57,10 +68,13 @@ class Setup:
     transductive: bool = False
     sources: tuple[str, ...] = ()
     """Empty when a run trains on every domain but its target."""
+    code: dict[str, str] = field(default_factory=dict)
+    """A digest for each method that is not as dgcli ships it."""
 
     @cached_property
     def key(self) -> tuple[Data, str, str, str, tuple[str, ...]]:
-        return self.data, self.algorithm, self.preset, canonical([self.settings, self.overrides]), self.sources
+        values = canonical([self.settings, self.overrides, self.code])
+        return self.data, self.algorithm, self.preset, values, self.sources
 
     @cached_property
     def training(self) -> dict[str, Any]:
@@ -98,8 +112,24 @@ class Entry:
     test: dict[str, dict[str, float]] = field(default_factory=dict)
     """By target and metric, for the model that source validation kept."""
     steps: list[Step] = field(default_factory=list)
+    average_holdout: dict[str, float] | None = None
+    """Set if the model is a mean of weights that no step describes: its accuracy on what the oracle rule selects on."""
+    pretrained_digest: str = ""
+    warnings: list[str] = field(default_factory=list)
     run: RunFolder | None = None
-    """None for DomainBed's own records."""
+    """None for other programs' records."""
+
+    @property
+    def averaged(self) -> bool:
+        return self.average_holdout is not None
+
+    @property
+    def choices(self) -> list[Step]:
+        """The models that a rule may select. Averages all stand at step 0, so that those of different runs pair up."""
+        if self.average_holdout is None:
+            return self.steps
+        test = {target: scores["accuracy"] for target, scores in self.test.items()}
+        return [Step(0, self.validation, test, self.average_holdout, None)]
 
 
 class Problem(NamedTuple):

@@ -4,15 +4,17 @@ import math
 
 from dgcli.report.load.entries import Data, Entry, Setup, Step, fixed_sources
 from dgcli.runs.folder import RunFolder
-from dgcli.runs.records import RUN_FORMAT, Failure, Result
+from dgcli.runs.records import RUN_FORMAT, Failure, Result, RunRecord
 
 
 def read_run(run: RunFolder, selection: str) -> Entry:
     """The log is read only if the selection rule looks at it."""
     try:
-        entry = _started(run, selection)
+        # Not `run.record`, whose cache would hold the class names of every run in a sweep.
+        record = RUN_FORMAT.read(run.record_file)
+        entry = _started(run, record, selection)
         if (result := run.result()) is not None:
-            _add_result(entry, result)
+            _add_result(entry, record, result)
         if entry.status == "done" and selection != "training-domain":
             entry.steps = read_steps(run)
     except (KeyError, TypeError) as error:
@@ -24,9 +26,7 @@ def read_steps(run: RunFolder) -> list[Step]:
     return [Step(e.step, e.validation_score, e.test, e.test_holdout, e.validation_loss) for e in run.log()]
 
 
-def _started(run: RunFolder, selection: str) -> Entry:
-    # Not `run.record`, whose cache would hold the class names of every run in a sweep.
-    record = RUN_FORMAT.read(run.record_file)
+def _started(run: RunFolder, record: RunRecord, selection: str) -> Entry:
     dataset, request = record.dataset, record.request
     data = Data(
         dataset["name"],
@@ -37,9 +37,9 @@ def _started(run: RunFolder, selection: str) -> Entry:
         tuple(dataset["domains"]),
     )
     sources, targets = tuple(record.sources), tuple(record.targets)
-    # Two targets without tracking are somebody's own split, which deserves a row.
-    for_selection = request.track_target or selection == "leave-one-out"
-    pair = len(targets) == 2 and not request.sources and for_selection
+    # A split of somebody's own deserves a row, except under leave-one-out, which can only use it as a pair.
+    for_selection = selection == "leave-one-out" or (record.purpose is None and request.track_target)
+    pair = record.purpose == "leave-one-out" or (len(targets) == 2 and not request.sources and for_selection)
     # On WILDS these follow from the epochs and the batch size, which a draw may change.
     derived = {"steps", "eval_every"} - record.overrides.keys() if not data.rules.batch_per_source else set()
     settings = {name: value for name, value in record.settings.items() if name not in derived}
@@ -52,19 +52,26 @@ def _started(run: RunFolder, selection: str) -> Entry:
         record.overrides,
         record.transductive,
         fixed_sources(data, sources, targets, pair),
+        record.code,
     )
     trial, draw, seed = record.trial, record.draw, record.seed
-    return Entry(run.path, setup, targets, trial, draw, seed, record.hparams, record.command, pair, run=run)
+    entry = Entry(run.path, setup, targets, trial, draw, seed, record.hparams, record.command, pair, run=run)
+    if settings["pretrained"] and record.weights["name"] != "tiny-cnn":  # which is random whatever was asked
+        entry.pretrained_digest = record.weights["digest"]
+    return entry
 
 
-def _add_result(entry: Entry, result: Result | Failure) -> None:
+def _add_result(entry: Entry, record: RunRecord, result: Result | Failure) -> None:
     if result.status != "done":
         entry.status, entry.error = "failed", result.error
     elif not math.isfinite(result.validation_score):
         entry.status, entry.error = "failed", "its validation score is not a number"
     else:
         entry.status = "done"
-        entry.collapsed = result.collapsed
+        entry.collapsed, entry.warnings = result.collapsed, [*result.warnings]
+        # The first release did not mark SWAD's results.
+        if result.final_average or ("swad" in record.algorithm.split("+") and not record.merged):
+            entry.average_holdout = result.test_holdout
         entry.selected_step, entry.validation = result.selected_step, result.validation_score
         metrics = entry.setup.data.metrics
         entry.test = {target: {name: result.test[target][name] for name in metrics} for target in entry.targets}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dgcli.core.errors import UserError
 from dgcli.core.progress import progress
+from dgcli.report.load.differences import separate
 from dgcli.report.load.domainbed import RECORDS, read_records
 from dgcli.report.load.entries import Entry, Problem
 from dgcli.report.load.own_runs import read_run
@@ -34,6 +35,7 @@ def read_folders(folders: Sequence[Path], selection: str) -> Found:
             except OSError as error:
                 found.problems.append(_unreadable(error))
             meter.advance()
+    separate(found.entries)
     return found
 
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from dgcli.report.analysis.comparisons import Grid, baseline_for
-from dgcli.report.analysis.rows import Row, assignments, grouped, label_of, shown
+from dgcli.report.analysis.rows import Row, assignments, label_of, shown
 from dgcli.report.analysis.selection import RULES
 from dgcli.report.analysis.tables import Report
-from dgcli.report.render.sheet import EMPTY, METRICS, Sheet, figure, with_counts
+from dgcli.report.load.entries import grouped
+from dgcli.report.render.sheet import EMPTY, METRICS, Sheet, figure, marked, warning_notes, with_counts
 from dgcli.report.statistics import paired_difference
 
 _HEADLINE_SETTINGS = ("backbone", "frozen", "steps")
@@ -28,7 +29,7 @@ def accuracy_sheet(report: Report, rows: Sequence[Row], subject: str = "accuracy
     lines = []
     for row in rows:
         cells, n = with_counts([row.cell(domain) for domain in columns])
-        lines.append([row.label, row.setup.preset, *cells, *[figure(row.average)] * averaged, n])
+        lines.append([marked(row.label, row.warnings), row.setup.preset, *cells, *[figure(row.average)] * averaged, n])
     notes = protocol_notes(report, rows)
     if untried := [domain for domain in domains if domain not in tried]:
         notes.append(f"No run has held out {', '.join(untried)} yet, so there is no average. --target chooses one.")
@@ -41,7 +42,7 @@ def metrics_sheet(report: Report, rows: Sequence[Row]) -> Sheet:
     lines = []
     for row in rows:
         cells, n = with_counts([row.metric(name) for name in metrics])
-        lines.append([row.label, row.setup.preset, *cells, n])
+        lines.append([marked(row.label, row.warnings), row.setup.preset, *cells, n])
     header = ["Algorithm", "Preset", *(METRICS[name] for name in metrics), "n"]
     return Sheet(
         "accuracy", titled(report, rows[0], "WILDS test split, %"), header, lines, protocol_notes(report, rows)
@@ -65,7 +66,7 @@ def protocol_notes(report: Report, rows: Sequence[Row]) -> list[str]:
         notes.append("Runs that differ only in their seed count as further trials.")
     if any(row.setup.transductive for row in rows):
         notes.append("A transductive method looks at other test images when it predicts.")
-    return notes
+    return notes + warning_notes((row.label, row.warnings) for row in rows)
 
 
 def _spread(rows: Sequence[Row]) -> str:
@@ -81,6 +82,7 @@ def versus_sheets(report: Report, rows: Sequence[Row]) -> Iterator[Sheet]:
         interval = EMPTY if gap.low is None else f"{figure(gap.low, True)} to {figure(gap.high, True)}"
         targets = "all" if gap.targets == row.targets else ", ".join(gap.targets)
         label = f"{row.label}, single-source" if row.parts else row.label
+        label = marked(label, row.warnings + report.baselines[row].warnings)
         lines.append([label, row.setup.preset, targets, figure(gap.mean, True), interval, str(gap.n), gap.verdict])
     if lines:
         notes = ["Paired by trial, against the ERM row with the same settings; no correction for testing many methods."]
@@ -116,7 +118,8 @@ def _matrix_sheet(report: Report, matrix: Row, title: str) -> Sheet:
     lines, means = [], []
     for row in (*matrix.parts, matrix) if len(matrix.parts) > 1 else matrix.parts:
         cells, n = with_counts([row.cell(target) for target in matrix.targets])
-        lines.append(["Average" if row.parts else row.setup.sources[0], *cells, figure(row.average), n])
+        source = "Average" if row.parts else marked(row.setup.sources[0], row.warnings)
+        lines.append([source, *cells, figure(row.average), n])
         means.append([None if row.parts else row.cell(target).mean for target in matrix.targets])
     notes = ["Columns are targets.", *protocol_notes(report, matrix.parts)]
     return Sheet("map", title, ["Source", *matrix.targets, "Average", "n"], lines, notes, 1, shades=_ranged(means))

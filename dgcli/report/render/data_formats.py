@@ -17,7 +17,7 @@ from dgcli.report.statistics import Cell
 
 _CSV_HEADER = (
     "dataset", "algorithm", "label", "preset", "selection", "domain", "metric", "mean", "se", "n",
-    "published_mean", "published_error", "published_in", "comparable",
+    "published_mean", "published_error", "published_in", "comparable", "warnings",
 )  # fmt: skip
 
 Json = dict[str, Any]
@@ -26,7 +26,7 @@ Json = dict[str, Any]
 def as_dict(report: Report) -> Json:
     return {
         "selection": report.selection,
-        "runs": len(report.entries),
+        "runs": len(report.runs),
         "rows": [_row(report, row) for row in report.rows],
         "matrices": [_matrix(report, matrix) for matrix in report.matrices],
         "summary": [one._asdict() | {"cells": _cells(one.cells, "dataset")} for one in report.summary],
@@ -36,7 +36,10 @@ def as_dict(report: Report) -> Json:
         ],
         "explanations": [_explained(report, one) for one in report.explanations],
         "winners": [winner for row in report.rows for winner in _winners(row)],
-        "untargeted": [{"run": str(one.path), "validation": 100 * one.validation} for one in report.untargeted],
+        "untargeted": [
+            {"run": str(one.path), "validation": 100 * one.validation, "warnings": one.warnings}
+            for one in report.untargeted
+        ],
         "problems": [problem._asdict() for problem in report.problems],
     }
 
@@ -73,6 +76,8 @@ def _row(report: Report, row: Row) -> Json:
         "transductive": setup.transductive,
         "settings": setup.settings,
         "overrides": setup.overrides,
+        "code": setup.code,
+        "warnings": row.warnings,
         "data": asdict(setup.data),
         "published": [_published(paper, "metric" if by_metric else "domain") for paper in report.published[row]],
     }
@@ -102,7 +107,7 @@ def _matrix(report: Report, matrix: Row) -> Json:
 def _explained(report: Report, one: Explained) -> Json:
     paper = explanation_paper(report, one)
     published = paper and {"scores": paper.explanation, "comparable": not paper.reasons, "reasons": paper.reasons}
-    scope = {"targets": one.targets, "n": one.runs, "limit": one.limit}
+    scope = {"targets": one.targets, "n": one.runs, "limit": one.limit, "label": one.label}
     scores = {"scores": one.scores, "constant_baseline": one.constant_baseline, **one.shares, "published": published}
     return _names(one.row) | scope | scores
 
@@ -129,11 +134,12 @@ def render_csv(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(_CSV_HEADER)
-    explained = [(one.row, _explanation_figures(one)) for one in report.explanations]
-    for row, figures in [*((row, _figures(report, row)) for row in report.rows), *explained]:
+    explained = [(one.row, one.label, _explanation_figures(one)) for one in report.explanations]
+    for row, label, figures in [*((row, row.label, _figures(report, row)) for row in report.rows), *explained]:
         for line in figures:
-            values = [*_names(row).values(), report.selection, *line]
-            writer.writerow([*map(_no_formula, values), *[None] * (len(_CSV_HEADER) - len(values))])
+            values = [*(_names(row) | {"label": label}).values(), report.selection, *line]
+            blanks = [None] * (len(_CSV_HEADER) - len(values) - 1)
+            writer.writerow(map(_no_formula, [*values, *blanks, " ".join(row.warnings)]))
     return text.getvalue()
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dgcli.core.messages import counted
 from dgcli.report.analysis.explanations import Explained
 from dgcli.report.analysis.published import Published
-from dgcli.report.analysis.rows import Row, assignments, grouped
+from dgcli.report.analysis.rows import Row, assignments
 from dgcli.report.analysis.selection import RULES
 from dgcli.report.analysis.tables import Report
+from dgcli.report.load.entries import grouped
 from dgcli.report.render.accuracy_sheets import (
     accuracy_sheet,
     grid_sheet,
@@ -16,7 +17,7 @@ from dgcli.report.render.accuracy_sheets import (
     titled,
     versus_sheets,
 )
-from dgcli.report.render.sheet import EMPTY, METRICS, Sheet, figure, with_counts, with_error
+from dgcli.report.render.sheet import EMPTY, METRICS, Sheet, figure, marked, warning_notes, with_counts, with_error
 from dgcli.report.statistics import Cell
 
 _SHOWN_SCORES = ("BLEU-4", "METEOR", "CIDEr-D", "ROUGE-L")
@@ -33,7 +34,7 @@ def sheets_of(report: Report, *, winners: bool = True, problems: int | None = No
 
 
 def headline(report: Report) -> str:
-    done = [entry for entry in report.entries if entry.status == "done"]
+    done = [entry for entry in report.runs if entry.status == "done"]
     where = ", ".join(map(str, report.folders))
     text = f"{counted(len(done), 'finished run')} under {where}, selected by {RULES[report.selection]}."
     if pairs := sum(entry.pair for entry in done):
@@ -67,11 +68,14 @@ def _summary(report: Report) -> Iterator[Sheet]:
     for one in report.summary:
         cells, n = with_counts(list(one.cells.values()))
         score = EMPTY if one.score is None else f"{one.score:+d}" if one.score else "0"
-        lines.append([one.label, one.preset, *cells, figure(one.average), n, str(one.top5), score])
+        lines.append(
+            [marked(one.label, one.warnings), one.preset, *cells, figure(one.average), n, str(one.top5), score]
+        )
     notes = [
         f"Averaged over all targets within each trial; selected by {RULES[report.selection]}.",
         "Top5 counts the datasets where a method is among the five best of its preset. Score adds 1 for each dataset "
         "where its error bar lies above ERM's, and takes 1 for each where it lies below.",
+        *warning_notes((one.label, one.warnings) for one in report.summary),
     ]
     header = ["Algorithm", "Preset", *datasets, "Average", "n", "Top5", "Score"]
     yield Sheet("summary", "Accuracy by dataset, %", header, lines, notes)
@@ -132,7 +136,7 @@ def _explanations(report: Report, explained: list[Explained]) -> Iterator[Sheet]
         targets = "all" if set(one.targets) == set(one.row.targets) else ", ".join(one.targets)
         scope = f"{targets} ({one.limit:,} images)" if one.limit else targets
         shares = [figure(None if share is None else 100 * share) for share in one.shares.values()]
-        lines.append([one.row.label, one.row.setup.preset, scope, *_scores(one.scores), *shares[:2], str(one.runs)])
+        lines.append([one.label, one.row.setup.preset, scope, *_scores(one.scores), *shares[:2], str(one.runs)])
         lines.append(["  most frequent caption", "", "", *_scores(one.constant_baseline), EMPTY, EMPTY, ""])
         lines.append(["  reference captions", "", "", *_scores({}), EMPTY, shares[2], ""])
         if paper := explanation_paper(report, one):
@@ -172,7 +176,8 @@ def _untargeted(report: Report) -> Iterator[Sheet]:
     ]
     if lines:
         header = ["Dataset", "Algorithm", "Preset", "Validation", "Run"]
-        yield Sheet("untargeted", "Trained on every domain, so not tested", header, lines, labels=3, prose=True)
+        notes = warning_notes((str(one.path), one.warnings) for one in report.untargeted)
+        yield Sheet("untargeted", "Trained on every domain, so not tested", header, lines, notes, labels=3, prose=True)
 
 
 def _problems(report: Report, most: int | None) -> Iterator[Sheet]:

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from dgcli.core.progress import progress
-from dgcli.report.analysis.rows import grouped
 from dgcli.report.analysis.tables import Report
+from dgcli.report.load.entries import grouped
 from dgcli.report.render.layout import headline, sheets_of
 from dgcli.report.render.sheet import Sheet, plain
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from PIL import Image
 
@@ -14,7 +14,7 @@ from dgcli.core.errors import UserError
 from dgcli.core.files import data_uri
 from dgcli.core.log import warn
 from dgcli.core.messages import counted
-from dgcli.report.analysis.explanations import winning_entries
+from dgcli.report.analysis.explanations import Sample, stored_explanation, winning_entries
 from dgcli.report.analysis.rows import Row, matrices_of
 from dgcli.report.load.entries import Entry, Step
 from dgcli.report.load.own_runs import read_steps
@@ -47,7 +47,7 @@ class Pictures:
     searches: list[Picture] = field(default_factory=list)
     confusions: list[Picture] = field(default_factory=list)
     embeddings: list[Picture] = field(default_factory=list)
-    samples: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    samples: dict[str, list[Sample]] = field(default_factory=dict)
 
 
 def pictures_of(rows: Sequence[Row]) -> Pictures:
@@ -119,6 +119,8 @@ def _curves(rows: dict[str, Row], targets: Sequence[str]) -> Picture | None:
         return None
     tracked = any(steps[0].test for by_name in curves.values() for steps in by_name.values())
     caption = "Source validation of the first trial's winner, by target." + " Dashed: the target's accuracy." * tracked
+    if averaged := [name for name, row in rows.items() if any(pick.entry.averaged for pick in row.picks.values())]:
+        caption += f" Before the weights are averaged: {'; '.join(averaged)}."
     return Picture(figures.training_curves(curves, list(rows)), caption)
 
 
@@ -137,7 +139,11 @@ def _confusions(rows: Sequence[Row], targets: Sequence[str], name: Callable[[Row
         for target in targets:
             if runs := [entry.run for entry in _winners(row, target) if entry.run]:
                 with _named_if_damaged():
-                    yield _confusion(runs, target, name(row))
+                    picture = _confusion(runs, target, name(row))
+                    if any(pick.step != pick.entry.selected_step for pick in row.picks.values()):
+                        remark = "These are the models that training-domain validation kept, not the table's."
+                        picture = picture._replace(caption=f"{picture.caption} {remark}")
+                    yield picture
 
 
 def _confusion(runs: list[RunFolder], target: str, name: str) -> Picture:
@@ -164,7 +170,7 @@ def _add_explanations(pictures: Pictures, rows: Sequence[Row], name: Callable[[R
     for row, entry, run in islice(explained, _EXPLAINED):
         title = f"{name(row)} on {plain(', '.join(entry.targets))}"
         with _named_if_damaged():
-            samples = (run.explanation() or {}).get("samples") or []
+            samples = stored.get("samples", []) if (stored := stored_explanation(entry)) else []
             if embedded := [sample for sample in samples if sample["image"].startswith("data:image/")]:
                 pictures.samples[title] = embedded[:_SAMPLES]
         if (file := run.explanation_file.with_name("tsne.png")).exists():

@@ -1,7 +1,7 @@
 """A table as text, which every format for people then dresses in its own way."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from dgcli.report.statistics import Cell
@@ -37,6 +37,19 @@ class Sheet:
         self.title = plain(self.title)
         self.header, self.notes = list(map(plain, self.header)), list(map(plain, self.notes))
         self.lines = [list(map(plain, line)) for line in self.lines]
+
+
+def marked(label: str, warnings: Sequence[str]) -> str:
+    return f"{label} [!]" if warnings else label
+
+
+def warning_notes(lines: Iterable[tuple[str, Sequence[str]]]) -> list[str]:
+    """Each warning once, with the labels of the lines that have it."""
+    labels: dict[str, dict[str, None]] = {}
+    for label, warnings in lines:
+        for warning in warnings:
+            labels.setdefault(warning, {})[label] = None
+    return [f"Warning [!] for {'; '.join(having)}: {warning}" for warning, having in labels.items()]
 
 
 def figure(value: float | None, signed: bool = False) -> str:
