@@ -12,9 +12,17 @@ from dgcli.core.messages import counted, first_few
 from dgcli.core.progress import progress
 from dgcli.dataset.labels import ONLY_DOMAIN, check_class_limit, composed, normalized, split_named, unify
 from dgcli.dataset.manifest import Samples
-from dgcli.dataset.walk import EXTENSIONS, Parts, entries, is_image, walk
+from dgcli.dataset.walk import (
+    EXTENSIONS,
+    IMAGE_LIKE,
+    TORCHVISION_EXTENSIONS,
+    Parts,
+    entries,
+    images_left_out,
+    walk,
+    warn_of_left_out,
+)
 
-_OTHER_IMAGES = (".gif", ".heic", ".heif", ".avif", ".jfif", ".jp2", ".jxl", ".svg", ".dcm", ".dng")
 _LAYOUTS = "Arrange the images as domain/class/image or class/image, or give --from a table of path, label and domain."
 
 
@@ -50,7 +58,7 @@ def _holds_only_documents(folder: Path) -> bool:
     """True of `docs` or `annotations`. An empty folder is more likely a domain whose images are missing."""
     found = False
     for _, files in walk(folder):
-        if any(name.lower().endswith(EXTENSIONS + _OTHER_IMAGES) for name in files):
+        if any(name.lower().endswith(IMAGE_LIKE) for name in files):
             return False
         found = found or bool(files)
     return found
@@ -61,7 +69,7 @@ def scan(root: Path, *, exact: bool, leave_out: Collection[Path] = ()) -> Listin
 
     Unless `exact`, this also reads `class/image` and train/val/test folders, and merges the spellings of a class.
     """
-    folders, imageless = _survey(root, leave_out)
+    folders, imageless = _survey(root, leave_out, TORCHVISION_EXTENSIONS if exact else EXTENSIONS)
     if not exact:
         folders = _take_splits(folders)
     one_domain = not exact and _is_one_domain(root, folders)
@@ -77,25 +85,23 @@ def scan(root: Path, *, exact: bool, leave_out: Collection[Path] = ()) -> Listin
     return listing
 
 
-def _survey(root: Path, leave_out: Collection[Path]) -> tuple[list[_Folder], dict[str, list[tuple[Parts, bool]]]]:
+def _survey(
+    root: Path, leave_out: Collection[Path], extensions: tuple[str, ...]
+) -> tuple[list[_Folder], dict[str, list[tuple[Parts, bool]]]]:
     """The folders with images; and for each top folder without any, its sub-folders and whether they hold files."""
     folders, unsupported = [], []
     others: dict[str, list[tuple[Parts, bool]]] = defaultdict(list)
     with progress("Listing images", None) as meter:
         for parts, files in walk(root, leave_out):
-            unsupported += ["/".join((*parts, name)) for name in files if name.lower().endswith(_OTHER_IMAGES)]
-            if images := list(filter(is_image, files)):
+            unsupported += images_left_out(root.joinpath(*parts), files, extensions)
+            if images := [name for name in files if name.lower().endswith(extensions)]:
                 folders.append(_Folder("/".join(parts), parts, images))
                 meter.advance(len(images))
             elif parts:
                 others[parts[0]].append((parts, bool(files)))
-    if unsupported:
-        warn(
-            f"Left out {counted(len(unsupported), 'file')} of other image types: {first_few(unsupported, 3)}. "
-            "To use them, convert them to JPEG or PNG."
-        )
+    warn_of_left_out(unsupported, extensions)
     if not folders:
-        raise UserError(f"{root} holds no images ({', '.join(EXTENSIONS)}). Check the path given to --from.")
+        raise UserError(f"{root} holds no images ({', '.join(extensions)}). Check the path given to --from.")
     used = {folder.levels[0] for folder in folders if folder.levels}
     return folders, {name: found for name, found in others.items() if name not in used}
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import compress
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,11 @@ import numpy as np
 from builders.index.folder import OURS, UNREADABLE
 from dgcli.core.errors import UserError
 from dgcli.core.files import write_text
-from dgcli.core.log import warn
+from dgcli.core.log import say, warn
 from dgcli.core.messages import counted, first_few
 from dgcli.dataset.inspection import Findings, inspect
-from dgcli.dataset.manifest import Dataset, Samples
+from dgcli.dataset.intensity import LEAST_CONTRAST, choose_scale
+from dgcli.dataset.manifest import Dataset, Samples, Scale
 
 _LISTED = 50
 _EXAMPLES = 3
@@ -26,14 +28,34 @@ def verified(dataset: Dataset, *, verify: bool, skip_bad: bool) -> tuple[Dataset
     if truncated:
         warn(f"{counted(len(truncated), 'truncated image')} will load only in part: {first_few(truncated)}")
     skipped = _report_unreadable(dataset, findings, skip_bad)
+    scale = choose_scale(findings.extents.values())
+    _report_appearance(paths, findings, scale)
     kept = np.ones(len(paths), bool)
     kept[list(findings.unreadable)] = False
     if skipped:
         dataset = _without(dataset, kept.tolist())
+    notes = {"skipped": skipped, "truncated": truncated, "identical": _identical(dataset, findings.contents[kept])}
+    provenance = {**dataset.provenance, **notes}
     if verify:
         dataset = replace(dataset, image_size=next(iter(findings.sizes)) if len(findings.sizes) == 1 else None)
-    notes = {"skipped": skipped, "truncated": truncated, "identical": _identical(dataset, findings.contents[kept])}
-    return replace(dataset, provenance={**dataset.provenance, **notes}), findings.files[kept]
+        provenance["median_pixels"] = median_low(width * height for width, height in findings.sizes.elements())
+    if any(extent.range_on(scale) != extent.range_on(None) for extent in findings.extents.values()):
+        provenance["rescaled"] = True
+    return replace(dataset, scale=scale, provenance=provenance), findings.files[kept]
+
+
+def _report_appearance(paths: list[str], findings: Findings, scale: Scale | None) -> None:
+    for kind, extremes in vars(scale or Scale()).items():
+        if extremes:
+            say(f"In {kind} images of more than 8 bits, {extremes[0]:g} is read as black and {extremes[1]:g} as white.")
+    faint = [index for index, extent in findings.extents.items() if extent.levels_on(scale) < LEAST_CONTRAST]
+    problems = {
+        "No contrast, as if blank, black or on another scale than the rest": findings.no_contrast + faint,
+        "Several pages, of which only the first is used": findings.more_pages,
+    }
+    for problem, indices in problems.items():
+        if indices:
+            warn(f"{problem}, in {counted(len(indices), 'image')}: {first_few([paths[i] for i in sorted(indices)])}")
 
 
 def _report_unreadable(dataset: Dataset, findings: Findings, skip_bad: bool) -> list[str]:
@@ -49,7 +71,7 @@ def _report_unreadable(dataset: Dataset, findings: Findings, skip_bad: bool) -> 
         raise UserError(f"{report}\nThat is all of them. Check the paths and the files.")
     if not skip_bad:
         raise UserError(f"{report}\nReplace or remove them, or add --skip-bad to continue without them.")
-    warn(f"{report}\nGoing on without them.")
+    warn(f"{report}\nContinuing without them.")
     return list(bad)
 
 

@@ -37,7 +37,9 @@ class Settings:
         "auto", "The backbone's precision; auto takes half precision where the hardware has it."
     )
     pack: Literal["exact", "auto", "none", "native", "resized"] = hparam(
-        "exact", "The decoded-image cache: exact uses it where no pixel changes, auto also resizes.", only="fine-tuning"
+        "exact",
+        "The decoded-image cache: exact resizes only images far larger than image_size, auto any.",
+        only="fine-tuning",
     )
 
 

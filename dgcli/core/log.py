@@ -1,6 +1,7 @@
 """Messages, through the `dgcli` logger. Users' text is never read as markup."""
 
 import logging
+import warnings
 
 from rich.console import Console
 
@@ -29,6 +30,7 @@ if logger.level == logging.NOTSET:
 def keep_to_console() -> None:
     """For a process of dgcli's own, in which some libraries give the root logger a handler."""
     logger.propagate = False
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's, which is lower than ours
 
 
 def shows_live_progress() -> bool:

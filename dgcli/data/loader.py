@@ -13,14 +13,14 @@ from torch import Tensor
 from dgcli.core.process import usable_cores
 from dgcli.data.augment import crop_and_resize_batch, crop_and_resize_one, finish, upload
 from dgcli.data.cache import in_batches
-from dgcli.data.image_cache import ImageCacheKind, cached_image_size, open_image_cache
+from dgcli.data.image_cache import ImageCacheKind, open_image_cache
 from dgcli.data.transforms import Preprocessing, TransformDraws
 from dgcli.dataset.images import open_rgb
 from dgcli.dataset.manifest import Dataset, Decoding
 
 T = TypeVar("T")
 
-_CARD_SHARE = 0.25
+_GPU_SHARE = 0.25
 """The decoded-image cache stays on the GPU if it takes no more than this share of the free memory."""
 
 
@@ -67,7 +67,10 @@ class ImageInputs:
         return finish(self.cropped(indices, draws), draws, self.preprocessing)
 
     def cropped(self, indices: np.ndarray, draws: TransformDraws) -> Tensor:
-        return self._crop_each(lambda index: open_rgb(self.path_of(index), self.decoding), indices, draws)
+        return self._crop_each(self._open, indices, draws)
+
+    def _open(self, index: int) -> Image.Image:
+        return open_rgb(self.path_of(index), self.decoding, self.preprocessing.scale)
 
     def _crop_each(self, image_at: Callable[[int], Image.Image], indices: np.ndarray, draws: TransformDraws) -> Tensor:
         crops = self._map(lambda row: crop_and_resize_one(image_at(indices[row]), draws, row), range(len(indices)))
@@ -90,19 +93,19 @@ class CachedImageInputs(ImageInputs):
         workers: int | None = None,
     ) -> None:
         super().__init__(dataset.image_path, dataset.decoding, preprocessing, device, workers)
-        self.pack = open_image_cache(dataset, cached_image_size(dataset, kind, preprocessing.size), needed, self._map)
+        self.pixels = open_image_cache(dataset, kind, preprocessing, needed, self._map)
         self.needed = needed
-        self.position = np.full(len(self.pack), -1)
+        self.position = np.full(len(self.pixels), -1)
         self.position[needed] = np.arange(len(needed))
         self.on_device: Tensor | None = None
-        size = len(needed) * self.pack[0].nbytes
-        if device.type == "cuda" and size <= _CARD_SHARE * torch.cuda.mem_get_info(device)[0]:
+        size = len(needed) * self.pixels[0].nbytes
+        if device.type == "cuda" and size <= _GPU_SHARE * torch.cuda.mem_get_info(device)[0]:
             self.keep_on_device()
 
     def keep_on_device(self) -> None:
-        self.on_device = torch.empty((len(self.needed), *self.pack.shape[1:]), dtype=torch.uint8, device=self.device)
+        self.on_device = torch.empty((len(self.needed), *self.pixels.shape[1:]), dtype=torch.uint8, device=self.device)
         for rows, indices in zip(self.on_device.split(256), in_batches(self.needed, 256), strict=True):
-            rows.copy_(torch.from_numpy(self.pack[indices]))
+            rows.copy_(torch.from_numpy(self.pixels[indices]))
 
     def cropped(self, indices: np.ndarray, draws: TransformDraws) -> Tensor:
         positions = self.position[indices]
@@ -111,5 +114,5 @@ class CachedImageInputs(ImageInputs):
         if self.on_device is not None:
             return crop_and_resize_batch(self.on_device[upload(positions, self.device)], draws)
         if self.device.type == "cpu":
-            return self._crop_each(lambda index: Image.fromarray(self.pack[index]), indices, draws)
-        return crop_and_resize_batch(upload(self.pack[indices], self.device), draws)
+            return self._crop_each(lambda index: Image.fromarray(self.pixels[index]), indices, draws)
+        return crop_and_resize_batch(upload(self.pixels[indices], self.device), draws)

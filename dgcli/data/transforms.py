@@ -6,6 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+from dgcli.dataset.manifest import Scale
+
 Transform = Literal["domainbed", "crop", "resize", "rxrx1"]
 """domainbed  squash to a square; in training, a random crop, flip, colour jitter and greyscale.
 crop       short side to 8/7 of the size, then a centre crop; in training, a random crop and flip.
@@ -27,6 +29,8 @@ class Preprocessing:
     transform: Transform
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    scale: Scale | None = None
+    """That of the dataset which the model was trained on."""
 
 
 @dataclass(frozen=True)

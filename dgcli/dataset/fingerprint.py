@@ -16,7 +16,7 @@ from dgcli.dataset.inspection import FILE, describe_file, in_parallel
 from dgcli.dataset.labels import normalized, split_named
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.protocols import protocol_of
-from dgcli.dataset.walk import entries, is_image, walk
+from dgcli.dataset.walk import EXTENSIONS, TORCHVISION_EXTENSIONS, entries, walk
 
 _REMEDY = "Run the same `dgcli prepare` command again"
 
@@ -25,11 +25,15 @@ def fingerprint_of(dataset: Dataset, files: np.ndarray) -> str:
     """Covers all that training sees, and neither the names nor the places of the files."""
     columns = {key: value for key, value in vars(dataset.samples).items() if key != "path"}
     meaning = [dataset.classes, dataset.domains, dataset.protocol, dataset.decoding, dataset.class_texts]
+    if dataset.scale and dataset.provenance.get("rescaled"):
+        return digest_of([fingerprint_of(replace(dataset, scale=None), files), vars(dataset.scale)])
     return digest_of([*meaning, dataset.captions, columns, hashlib.sha256(files["digest"].tobytes()).hexdigest()])
 
 
 def seal(dataset: Dataset, files: np.ndarray) -> Dataset:
     """Set the fingerprint and write the inventory, under a name that leaves an earlier manifest's own intact."""
+    extensions = EXTENSIONS if dataset.decoding == "faithful" else TORCHVISION_EXTENSIONS
+    dataset = replace(dataset, provenance={**dataset.provenance, "extensions": list(extensions)})
     unlisted = np.array(sorted(map(_path_key, _unlisted_images(dataset))), "S16")
     name = f"inventory-{hashlib.sha256(files.tobytes() + unlisted.tobytes()).hexdigest()[:16]}.npz"
     with replacing(dataset.folder / name) as scratch, scratch.open("wb") as file:
@@ -120,16 +124,19 @@ def _unlisted_images(dataset: Dataset) -> Iterator[str]:
     listed = set(dataset.samples.path)
     tops = {path.partition("/")[0] for path in listed}
     classes = set(map(normalized, dataset.classes))
+    # A type that was not read when the dataset was prepared is no addition to it.
+    extensions = tuple(dataset.provenance.get("extensions", TORCHVISION_EXTENSIONS))
     for top in entries(dataset.root)[0]:
-        if top in tops or _could_hold_samples(dataset.root / top, classes, len(dataset.domains)):
+        if top in tops or _could_hold_samples(dataset.root / top, classes, len(dataset.domains), extensions):
             for parts, names in walk(dataset.root / top):
                 folder = "/".join((top, *parts))
-                yield from (path for name in names if is_image(name) and (path := f"{folder}/{name}") not in listed)
+                paths = (f"{folder}/{name}" for name in names if name.lower().endswith(extensions))
+                yield from (path for path in paths if path not in listed)
 
 
-def _could_hold_samples(folder: Path, classes: set[str], domains: int) -> bool:
+def _could_hold_samples(folder: Path, classes: set[str], domains: int, extensions: tuple[str, ...]) -> bool:
     """Whether another folder is a new domain, split or class, and not, say, one of runs."""
     folders, files = entries(folder)
     if split_named(folder.name) or any(normalized(name) in classes for name in folders):
         return True
-    return domains == 1 and any(map(is_image, files))
+    return domains == 1 and any(name.lower().endswith(extensions) for name in files)

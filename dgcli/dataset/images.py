@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import io
+import re
 import stat
 import threading
-import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
@@ -15,29 +16,44 @@ from PIL import Image, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
 from dgcli.core.errors import UserError
 from dgcli.core.limits import IMAGE_PIXELS
 from dgcli.core.log import warn
-from dgcli.dataset.manifest import Decoding
-from dgcli.dataset.walk import EXTENSIONS
-
-__all__ = ["EXTENSIONS", "Decoded", "Unreadable", "decode", "open_rgb"]
+from dgcli.dataset.intensity import LEAST_CONTRAST, SIXTEEN_BITS, Extent, to_bytes
+from dgcli.dataset.manifest import Decoding, Scale
 
 # Pillow goes by a file's contents, and some of its other readers start programs.
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "JPEG2000")
+_WIDE_COLOUR = re.compile("RGB[AX]?;16[BLN]")
 _MOST_MISSING = 0.5
 _MOST_WARNINGS = 5
 _TOO_LARGE = f"it is over the limit of {IMAGE_PIXELS // 1_000_000} megapixels"
 
-Image.MAX_IMAGE_PIXELS = IMAGE_PIXELS
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 _warned: set[Path] = set()
 
 
-class _Tolerance(threading.local):
-    """Pillow's switch for cut files is one global. This stands in for it, with a value for each thread."""
+class _Tolerance:
+    """Pillow's switch for cut files is one global. While we decode, this stands in for it with a value per thread."""
 
-    on = bool(ImageFile.LOAD_TRUNCATED_IMAGES)
+    def __init__(self) -> None:
+        self._thread, self._lock = threading.local(), threading.Lock()
+        self._decoding, self._callers_value = 0, False
 
     def __bool__(self) -> bool:
-        return self.on
+        return bool(getattr(self._thread, "on", self._callers_value))
+
+    @contextlib.contextmanager
+    def switched(self, on: bool) -> Iterator[None]:
+        with self._lock:
+            if not self._decoding:
+                self._callers_value, vars(ImageFile)["LOAD_TRUNCATED_IMAGES"] = ImageFile.LOAD_TRUNCATED_IMAGES, self
+            self._decoding += 1
+        try:
+            self._thread.on = on
+            yield
+        finally:
+            vars(self._thread).clear()
+            with self._lock:
+                self._decoding -= 1
+                if not self._decoding:
+                    ImageFile.LOAD_TRUNCATED_IMAGES = self._callers_value
 
 
 _tolerance = _Tolerance()
@@ -55,32 +71,43 @@ class Unreadable(UserError):
 class Decoded(NamedTuple):
     image: Image.Image
     truncated: bool
+    extent: Extent | None = None
+    """Only for an image of more than 8 bits."""
+    more_pages: bool = False
 
 
-def open_rgb(path: Path, decoding: Decoding = "faithful") -> Image.Image:
+def open_rgb(path: Path, decoding: Decoding = "faithful", scale: Scale | None = None) -> Image.Image:
     """The image at `path`, loaded. Safe to call from several threads."""
-    image, truncated = decode(path, decoding)
-    if truncated and path not in _warned and len(_warned) < _MOST_WARNINGS:
-        _warned.add(path)
-        warn(f"{path} is truncated, and was decoded as far as it goes.")
+    image, truncated, extent, _ = decode(path, decoding, scale)
+    if truncated:
+        _warn_once(path, "is truncated, and was decoded as far as it goes")
+    elif extent and extent.low < extent.high and extent.levels_on(scale) < LEAST_CONTRAST:
+        black, white = extent.range_on(scale)
+        values = f"{extent.low:g} to {extent.bright:g}"
+        _warn_once(path, f"has no contrast: its values, {values}, are read on a scale of {black:g} to {white:g}")
     return image
 
 
-def decode(path: Path, decoding: Decoding) -> Decoded:
+def _warn_once(path: Path, problem: str) -> None:
+    if path not in _warned and len(_warned) < _MOST_WARNINGS:
+        _warned.add(path)
+        warn(f"{path} {problem}.")
+
+
+def decode(path: Path, decoding: Decoding, scale: Scale | None = None) -> Decoded:
     try:
         if not stat.S_ISREG(Path(path).stat().st_mode):
             raise Unreadable(path, "it is not an ordinary file")
         try:
-            return Decoded(_to_rgb(_load(path, tolerant=False), decoding), False)
+            return _decode(path, decoding, scale, tolerant=False)
         except (OSError, SyntaxError):
-            image = _load(path, tolerant=True)
-        if decoding == "faithful" and _missing_share(image) > _MOST_MISSING:
-            raise Unreadable(path, "it is truncated or damaged, and over half of it is missing")
-        return Decoded(_to_rgb(image, decoding), True)
+            return _decode(path, decoding, scale, tolerant=True)
     except Unreadable:
         raise
     except Image.DecompressionBombError:
-        raise Unreadable(path, _TOO_LARGE) from None
+        callers_is_lower = 2 * (Image.MAX_IMAGE_PIXELS or IMAGE_PIXELS) < IMAGE_PIXELS
+        reason = "it is over the limit that this program set in PIL.Image.MAX_IMAGE_PIXELS"
+        raise Unreadable(path, reason if callers_is_lower else _TOO_LARGE) from None
     except UnidentifiedImageError:
         raise Unreadable(path, "it is not an image in a known format") from None
     except Exception as error:  # Pillow's readers raise many kinds on a damaged file
@@ -93,18 +120,59 @@ def _formats() -> list[str]:
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
-def _load(path: Path, *, tolerant: bool) -> Image.Image:
-    vars(ImageFile)["LOAD_TRUNCATED_IMAGES"] = _tolerance
-    _tolerance.on = tolerant
+def _open(file: BinaryIO) -> ImageFile.ImageFile:
+    """Reads only the header."""
     try:
-        with Path(path).open("rb") as file:
-            image = Image.open(file, formats=_formats())
-            if image.width * image.height > IMAGE_PIXELS:
-                raise Unreadable(path, _TOO_LARGE)
-            image.load()
-            return image
-    finally:
-        del _tolerance.on
+        return Image.open(file, formats=_formats())
+    except UnidentifiedImageError:
+        import pillow_heif
+
+        file.seek(0)
+        if not pillow_heif.is_supported(file):
+            raise
+        return pillow_heif.HeifImageFile(file)  # registering it would change what the caller's Pillow opens
+
+
+def may_exceed_eight_bits(path: str) -> bool:
+    """Judged by the first bytes alone: TIFF, Netpbm, JPEG 2000, or a PNG that says so."""
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (pathlib would double the time for small files)
+        start = file.read(25)
+    if start.startswith(b"\x89PNG"):
+        return start.endswith(b"\x10")
+    return start.startswith((b"II", b"MM", b"P", b"\xffO")) or start[4:6] == b"jP"
+
+
+def _decode(path: Path, decoding: Decoding, scale: Scale | None, *, tolerant: bool) -> Decoded:
+    with _tolerance.switched(tolerant), Path(path).open("rb") as file:
+        image = _open(file)
+        if image.width * image.height > IMAGE_PIXELS:
+            raise Unreadable(path, _TOO_LARGE)
+        high_bytes_suffice = decoding == "domainbed" or (scale and scale.integer == SIXTEEN_BITS)
+        wide = not high_bytes_suffice and image.tile and _WIDE_COLOUR.search(str(image.tile[0].args))
+        more_pages = image.format == "TIFF" and getattr(image, "is_animated", False)
+        image.load()
+        low_bytes = _low_bytes(file, wide[0]) if wide else None
+    if decoding == "domainbed":
+        return Decoded(_plain_rgb(image), tolerant)
+    if tolerant and _missing_share(image) > _MOST_MISSING:
+        raise Unreadable(path, "it is truncated or damaged, and over half of it is missing")
+    for layer in filter(None, (image, low_bytes)):
+        with contextlib.suppress(Exception):  # viewers, too, show an image with damaged EXIF data unrotated
+            ImageOps.exif_transpose(layer, in_place=True)
+    eight_bits, extent = _to_eight_bits(image, low_bytes, scale)
+    return Decoded(_on_white(eight_bits, image.info.get("icc_profile")), tolerant, extent, more_pages)
+
+
+def _low_bytes(file: BinaryIO, raw_mode: str) -> Image.Image:
+    """Pillow keeps only the high byte of 16-bit colour. Told the opposite byte order, it keeps the low one."""
+    image = _open(file)
+    opposite = raw_mode[:-1] + ("L" if raw_mode.endswith("B") else "B")
+    image.tile = [
+        tile._replace(args=(opposite, *tile.args[1:]) if isinstance(tile.args, tuple) else opposite)
+        for tile in image.tile
+    ]
+    image.load()
+    return image
 
 
 def _missing_share(image: Image.Image) -> float:
@@ -117,35 +185,40 @@ def _missing_share(image: Image.Image) -> float:
     return float(np.logical_and.accumulate(filled[::-1]).mean())
 
 
-def _to_rgb(image: Image.Image, decoding: Decoding) -> Image.Image:
-    if decoding == "domainbed":
-        if image.mode == "P" and isinstance(image.info.get("transparency"), bytes):
-            image = image.convert("RGBA")  # the same colours, without Pillow's warning
-        return image.convert("RGB")
-    with contextlib.suppress(Exception):  # viewers, too, show an image with damaged EXIF data unrotated
-        ImageOps.exif_transpose(image, in_place=True)
-    profile = image.info.get("icc_profile")
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = _to_eight_bits(image)
+def _plain_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "P" and isinstance(image.info.get("transparency"), bytes):
+        image = image.convert("RGBA")  # the same colours, without Pillow's warning
+    return image.convert("RGB")
+
+
+def _to_eight_bits(
+    image: Image.Image, low_bytes: Image.Image | None, scale: Scale | None
+) -> tuple[Image.Image, Extent | None]:
+    if low_bytes:
+        values = (256 * np.asarray(image, np.float32) + np.asarray(low_bytes))[:, :, :3]
+    elif image.mode == "F" or image.mode.startswith("I"):
+        values = np.nan_to_num(np.array(image, dtype=np.float32), copy=False, posinf=0, neginf=0)
+    else:
+        return image, None
+    extent = Extent.of(values, floating=image.mode == "F")
+    black, white = extent.range_on(scale)
+    if low_bytes and (black, white) == SIXTEEN_BITS:
+        return image, extent
+    if isinstance(clear := image.info.get("transparency"), int):
+        values[values == clear] = white
+    scaled = Image.fromarray(to_bytes(values, black, white))
+    if image.mode == "RGBA":
+        scaled.putalpha(image.getchannel("A"))
+    return scaled, extent
+
+
+def _on_white(image: Image.Image, profile: object) -> Image.Image:
     if not image.has_transparency_data:
         return _to_srgb(image, profile)
     layers = image.convert("RGBA")
     white = Image.new("RGB", image.size, "white")
     white.paste(_to_srgb(layers.convert("RGB"), profile), mask=layers.getchannel("A"))
     return white
-
-
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Scale from the usual range of the pixel type, or from the image's own where it has none."""
-    values = np.nan_to_num(np.array(image, dtype=np.float32), copy=False, posinf=0, neginf=0)
-    low, high = min(float(values.min()), 0.0), float(values.max())
-    usual = (1, 255, 65535) if image.mode == "F" else (65535,)
-    top = next((top for top in usual if low == 0 and high <= top), high)
-    if isinstance(clear := image.info.get("transparency"), int):
-        values[values == clear] = top
-    values -= low
-    values *= 255 / ((top - low) or 1)
-    return Image.fromarray(np.rint(values, out=values).astype(np.uint8))
 
 
 def _to_srgb(image: Image.Image, profile: object) -> Image.Image:

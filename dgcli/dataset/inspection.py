@@ -3,16 +3,21 @@
 import hashlib
 import os
 import stat
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from dgcli.core.process import usable_cores
 from dgcli.core.progress import progress
 from dgcli.core.threads import in_threads
-from dgcli.dataset.images import Unreadable, decode
+from dgcli.dataset.images import Unreadable, decode, may_exceed_eight_bits
+from dgcli.dataset.intensity import LEAST_CONTRAST, Extent
 from dgcli.dataset.manifest import Dataset
 
 FILE = np.dtype([("size", "<i8"), ("modified", "<i8"), ("digest", "S16")])
@@ -30,7 +35,11 @@ class Findings:
     """A digest of each image's pixels, or of its bytes if it was not decoded."""
     unreadable: dict[int, str] = field(default_factory=dict)
     truncated: list[int] = field(default_factory=list)
-    sizes: set[tuple[int, int]] = field(default_factory=set)
+    sizes: Counter[tuple[int, int]] = field(default_factory=Counter)
+    extents: dict[int, Extent] = field(default_factory=dict)
+    """Of the images with more than 8 bits, which are decoded in any case, since they decide the dataset's scale."""
+    no_contrast: list[int] = field(default_factory=list)
+    more_pages: list[int] = field(default_factory=list)
 
 
 def describe_file(path: str) -> tuple[int, int, bytes]:
@@ -59,29 +68,51 @@ def in_parallel(work: Callable[[int], None], indices: Sequence[int], label: str)
             meter.advance(done)
 
 
+def _levels(image: Image.Image) -> int:
+    """The widest span of values in a channel. A sample of the pixels settles it for nearly every image."""
+    for pixels in (image.resize((8, 8), Image.Resampling.NEAREST), image):
+        if (span := int(np.ptp(pixels.getextrema(), axis=1).max())) >= LEAST_CONTRAST:
+            break
+    return span
+
+
 def inspect(dataset: Dataset, *, verify: bool) -> Findings:
     count, root = len(dataset.samples), str(dataset.root)
     findings = Findings(np.zeros(count, FILE), np.zeros(count, "S16"))
+    faithful, counting = dataset.decoding == "faithful", threading.Lock()
 
     def examine(index: int) -> None:
         path = f"{root}/{dataset.samples.path[index]}"
         try:
             findings.files[index] = record = describe_file(path)
-            findings.contents[index] = _decoded_digest(Path(path), index) if verify else record[2]
+            findings.contents[index] = record[2]
+            if verify:
+                examine_pixels(Path(path), index)
+            elif faithful and may_exceed_eight_bits(path):
+                with suppress(Unreadable):
+                    if extent := decode(Path(path), "faithful").extent:
+                        findings.extents[index] = extent
         except Unreadable as error:
             findings.unreadable[index] = error.reason
         except (OSError, ValueError) as error:
             findings.unreadable[index] = getattr(error, "strerror", None) or str(error)
 
-    def _decoded_digest(path: Path, index: int) -> bytes:
-        image, truncated = decode(path, dataset.decoding)
+    def examine_pixels(path: Path, index: int) -> None:
+        image, truncated, extent, more_pages = decode(path, dataset.decoding)
+        with counting:
+            findings.sizes[image.size] += 1
         if truncated:
             findings.truncated.append(index)
-        if len(findings.sizes) < 2:
-            findings.sizes.add(image.size)
+        if more_pages:
+            findings.more_pages.append(index)
+        if extent:  # its pixels depend on a scale that is not chosen yet
+            findings.extents[index] = extent
+            return
+        if faithful and _levels(image) < LEAST_CONTRAST:
+            findings.no_contrast.append(index)
         digest = hashlib.sha256(repr(image.size).encode())
         digest.update(image.tobytes())
-        return digest.digest()[:16]
+        findings.contents[index] = digest.digest()[:16]
 
     in_parallel(examine, range(count), "Checking images" if verify else "Hashing images")
     return findings

@@ -22,6 +22,17 @@ Decoding = Literal["domainbed", "faithful"]
 """`domainbed` is Pillow's plain conversion to RGB; `faithful` is the image as a person sees it."""
 
 
+Range = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The values that become black and white in images of more than 8 bits, by their pixel type."""
+
+    integer: Range | None = None
+    floating: Range | None = None
+
+
 @dataclass(frozen=True)
 class Samples:
     """One entry per image in each column. The order is the one that splits and prediction files use."""
@@ -65,6 +76,7 @@ class Dataset:
     """Width and height, when every image is known to have the same."""
     provenance: dict[str, Any] = field(default_factory=dict)
     fingerprint: str = ""
+    scale: Scale | None = None
 
     def image_path(self, index: int) -> Path:
         return self.root / self.samples.path[index]
@@ -85,6 +97,8 @@ def save(dataset: Dataset) -> None:
     content = {key: value for key, value in vars(dataset).items() if key not in ("folder", "samples", "captions")}
     content["root"] = root.relative_to(folder).as_posix() if root.is_relative_to(folder) else str(root)
     content["root"] = from_file_system(content["root"])
+    if scale := content.pop("scale"):
+        content["scale"] = vars(scale)
     paths = [path if path.isascii() else from_file_system(path) for path in dataset.samples.path]
     content |= {"samples": {**vars(dataset.samples), "path": paths}, "captions": dataset.captions}
     write_text(folder / MANIFEST, FORMAT.dumps(content, indent=None) + "\n")
@@ -98,6 +112,8 @@ def load(folder: Path) -> Dataset:
         )
         content["samples"] = Samples(**content["samples"])
         content["image_size"] = content["image_size"] and tuple(content["image_size"])
+        if scale := content.get("scale"):
+            content["scale"] = Scale(**{key: value and tuple(value) for key, value in scale.items()})
         dataset = Dataset(folder=folder, **content)
         _check(dataset)
         dataset.samples.path[:] = (path if path.isascii() else to_file_system(path) for path in dataset.samples.path)

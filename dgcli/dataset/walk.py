@@ -1,14 +1,31 @@
 """Listing a folder tree without the litter that operating systems and editors leave in it."""
 
 import os
+import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from dgcli.core.errors import UserError
+from dgcli.core.log import warn
+from dgcli.core.messages import counted, first_few
 
-EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+TORCHVISION_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+"""What DomainBed lists, and so what a published benchmark consists of."""
+EXTENSIONS = (
+    *TORCHVISION_EXTENSIONS,
+    ".heic", ".heif", ".hif", ".avif", ".gif", ".jfif", ".jpe", ".jif", ".mpo", ".apng", ".jp2", ".j2k", ".pbm", ".pnm",
+)  # fmt: skip
+IMAGE_LIKE = (
+    *EXTENSIONS,
+    ".jxl", ".svg", ".eps", ".psd", ".ico", ".tga", ".pcx", ".pfm", ".exr", ".hdr", ".qoi", ".dds",
+    ".raw", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2",
+    ".dcm", ".dicom", ".nii", ".nii.gz", ".mha", ".nrrd", ".fits", ".svs", ".ndpi", ".czi", ".nd2", ".lif",
+)  # fmt: skip
 
+_IMAGE_START = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF.{4}WEBP|.{4}ftyp(hei|avi)|.{128}DICM", re.DOTALL
+)
 _LITTER_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 _LITTER_FILES = {".ds_store", "thumbs.db", "desktop.ini", ".gitkeep"}
 
@@ -17,6 +34,29 @@ Parts = tuple[str, ...]
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS)
+
+
+def images_left_out(folder: Path, names: Iterable[str], read: tuple[str, ...] = EXTENSIONS) -> list[Path]:
+    """The files of a folder that are images by their names, or by their contents where the name does not tell."""
+
+    def looks_like_image(name: str) -> bool:
+        if name.lower().endswith(IMAGE_LIKE):
+            return True
+        named = "." in name and name.rpartition(".")[2].isalpha()
+        if named or not (os.access(folder / name, os.R_OK) and (folder / name).is_file()):
+            return False
+        with (folder / name).open("rb") as file:
+            return bool(_IMAGE_START.match(file.read(132)))
+
+    return [folder / name for name in names if not name.lower().endswith(read) and looks_like_image(name)]
+
+
+def warn_of_left_out(paths: Collection[Path], read: tuple[str, ...] = EXTENSIONS) -> None:
+    if paths:
+        warn(
+            f"Left out {counted(len(paths), 'file')} of other image types: {first_few(list(map(str, paths)), 3)}. "
+            f"To use them, convert or rename them to one of {', '.join(read)}."
+        )
 
 
 def from_file_system(name: str) -> str:

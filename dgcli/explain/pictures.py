@@ -24,7 +24,7 @@ def png_uri(path: Path) -> str:
 
 def as_seen(path: Path, preprocessing: Preprocessing, longest: int) -> Image.Image:
     """The part of the image that the network is given, in its own proportions."""
-    image = open_rgb(path)
+    image = open_rgb(path, scale=preprocessing.scale)
     left, top, right, bottom = box = TransformDraws(preprocessing, 1, None).box(0, *image.size)
     scale = longest / max(right - left, bottom - top)
     size = (max(1, round((right - left) * scale)), max(1, round((bottom - top) * scale)))

@@ -1,6 +1,7 @@
 """A run's selected model, ready for images."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -46,9 +47,10 @@ class TrainedModel:
         return dataset, make_splits(dataset, record.sources, record.targets, record.trial, fraction)
 
     def dataset_inputs(self, dataset: Dataset, needed: np.ndarray) -> Inputs:
+        preprocessing = replace(self.spec.preprocessing, scale=self.spec.preprocessing.scale or dataset.scale)
         if self.backbone:
-            return self.backbone.features(dataset, self.spec.preprocessing, needed)
-        return ImageInputs(dataset.image_path, dataset.decoding, self.spec.preprocessing, self.device)
+            return self.backbone.features(dataset, preprocessing, needed)
+        return ImageInputs(dataset.image_path, dataset.decoding, preprocessing, self.device)
 
     @cached_property
     def predictor(self) -> Predictor:

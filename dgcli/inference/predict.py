@@ -12,7 +12,7 @@ from dgcli.core.errors import UserError
 from dgcli.core.log import say
 from dgcli.core.paths import StrPath, as_paths
 from dgcli.core.progress import progress
-from dgcli.dataset.walk import EXTENSIONS, is_image, walk
+from dgcli.dataset.walk import EXTENSIONS, images_left_out, is_image, walk, warn_of_left_out
 from dgcli.inference.model import TrainedModel
 from dgcli.inference.outputs import forward_batches
 from dgcli.runs.folder import find_run
@@ -52,7 +52,9 @@ def image_files(paths: Sequence[Path]) -> list[Path]:
 
 
 def _images_in(folder: Path) -> list[Path]:
-    return [folder.joinpath(*parts, name) for parts, names in walk(folder) for name in names if is_image(name)]
+    found = [(folder.joinpath(*parts), names) for parts, names in walk(folder)]
+    warn_of_left_out([path for parent, names in found for path in images_left_out(parent, names)])
+    return [parent / name for parent, names in found for name in names if is_image(name)]
 
 
 @restoring_torch_state()

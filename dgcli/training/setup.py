@@ -101,7 +101,9 @@ class TrainingSetup:
         network.place(self.device, settings.precision)
         if backbone is not None:
             self._configure_backbone(backbone, network)
-        preprocessing = Preprocessing(settings.image_size, settings.augmentation, spec.mean, spec.std)
+        preprocessing = Preprocessing(
+            settings.image_size, settings.augmentation, spec.mean, spec.std, self.dataset.scale
+        )
         return network, ModelSpec(
             self.dataset.classes, preprocessing, self.dataset.decoding, spec, digest, architecture, settings.precision
         )

@@ -14,7 +14,8 @@ from tests.support.own_data import CLASSES, PATHS, load, make_images, prepare, p
 def test_golden_file_order(exact):
     golden = json.loads(needs.shared("golden/file_order.json").read_bytes())
     for name in golden["files"]:
-        write(Path("images", name), "")
+        if exact or not name.endswith(".gif"):  # your own GIF files are read, unlike a benchmark's
+            write(Path("images", name), "")
     listing = scan(Path("images"), exact=exact)
     assert listing.domains == [env["name"] for env in golden["envs"]]
     assert listing.classes == golden["envs"][0]["classes"]
@@ -114,7 +115,7 @@ def test_split_folders_are_splits_not_domains(layout, domains):
         (["cat/young/1.png", "dog/old/1.png"], "have a class folder in common"),
         (["train/a/1.png", "test/a/1.png", "extra/a/1.png"], "look like splits"),
         (["train/1.png", "test/1.png"], "splits with no class folders"),
-        (["art/cat/1.heic"], "holds no images"),
+        (["art/cat/1.dng"], "holds no images"),
     ],
 )
 def test_an_unusable_layout_is_refused_with_its_cause(paths, cause):
@@ -130,10 +131,10 @@ def test_an_empty_domain_is_refused(paths, empty):
 
 
 def test_files_that_are_left_out_are_named():
-    outcome = prepare(make_images(paths=[*PATHS, "cover.png", "art/cat/3.heic"]), "--json")
+    outcome = prepare(make_images(paths=[*PATHS, "cover.png", "art/cat/3.dng"]), "--json")
     assert outcome.json["domains"] == {"art": 6, "photo": 6}
     assert "cover.png" in outcome.err
-    assert "art/cat/3.heic" in outcome.err
+    assert "art/cat/3.dng" in outcome.err
 
 
 def test_the_current_folder_can_be_the_dataset():

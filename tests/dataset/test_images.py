@@ -1,16 +1,22 @@
+import re
 import struct
+import subprocess
+import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pillow_heif
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from dgcli.core.errors import UserError
+from dgcli.dataset.fingerprint import check_unchanged
 from dgcli.dataset.images import decode, open_rgb
-from tests.support.own_data import encoded, noise, write
+from tests.support.cli import dgcli
+from tests.support.own_data import PATHS, encoded, make_images, noise, prepared, write
 
 
 def flat(mode, colour):
@@ -113,3 +119,49 @@ def test_any_damage_gives_an_image_or_our_error(kind, position, junk, cut):
         assert open_rgb(path).mode == "RGB"
     except UserError as error:
         assert "any.jpg" in str(error)
+
+
+@pytest.mark.parametrize("callers", [False, True])
+def test_decoding_leaves_pillows_settings_and_the_warning_filters_alone(callers):
+    whole = encoded(noise("cut", (128, 128)), "JPEG")
+    write("cut.jpg", whole[:-500])
+    pillow_heif.from_pillow(flat("RGB", "red")).save("red.heic")
+    script = f"""
+import warnings, numpy, pydantic, filelock
+from PIL import Image, ImageFile
+Image.init()
+ImageFile.LOAD_TRUNCATED_IMAGES = {callers}
+def state():
+    return ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS, list(warnings.filters), list(Image.OPEN)
+before = state()
+from dgcli.dataset.images import decode
+assert decode("cut.jpg", "faithful").truncated and not decode("red.heic", "faithful").truncated
+assert state() == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_phone_and_web_formats_are_read_and_other_images_are_named():
+    make_images()
+    green = Image.new("RGB", (64, 32), (20, 200, 60))
+    pillow_heif.from_pillow(green).save("images/art/cat/a.HEIC")
+    for name, kind in {"a.avif": "AVIF", "a.gif": "GIF", "a.jfif": "JPEG", "IMG_7": "JPEG", "a.dng": "TIFF"}.items():
+        write(f"images/art/cat/{name}", encoded(green, kind))
+    write("images/art/cat/README", "words")
+    dataset = prepared("images")
+    added = set(dataset.samples.path) - set(PATHS)
+    assert added == {f"art/cat/a.{ending}" for ending in ("HEIC", "avif", "gif", "jfif")}
+    for path in added:
+        image = open_rgb(dataset.root / path)
+        assert (image.size, image.getpixel((5, 5))) == ((64, 32), pytest.approx((20, 200, 60), abs=4))
+    said = dgcli("prepare", "folder", "--from", "images").err
+    assert re.search(r"Left out 2 files .*IMG_7, \S+a\.dng", said)
+
+
+def test_a_dataset_prepared_before_gif_was_read_is_unchanged():
+    dataset = prepared(make_images())
+    write("images/art/cat/a.gif", encoded(noise("gif"), "GIF"))
+    with pytest.raises(UserError, match="1 image added"):
+        check_unchanged(dataset)
+    del dataset.provenance["extensions"]
+    check_unchanged(dataset)
