@@ -1,6 +1,7 @@
 """Tests that loop over the registry, so that a new method is tested at once."""
 
 import signal
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -74,6 +75,54 @@ def test_learns_with_its_defaults_and_reloads_to_the_same_predictions(algo, toy,
 
     assert torch.equal(TrainedModel(RunFolder(Path("run")), "cpu").network(live["inputs"]), live["logits"])
     assert evaluate("run", device="cpu")["domains"]["mid"]["confusion"] == result["test"]["mid"]["confusion"]
+
+
+# Each of these acts only through one of the method's own terms. A method that has none here must differ from ERM.
+THROUGH_ITS_TERMS = {
+    **{name: {"as_released": True} for name in ("arm", "selfreg")},
+    **{name: {"support_size": 3} for name in ("arm-bn", "bn-adapt")},
+    **{name: {"lmbda": 10} for name in ("cad", "condcad")},
+    **{name: {"mmd_gamma": 10} for name in ("coral", "mmd")},
+    **{name: {"lambda": 10} for name in ("dann", "cdann", "fishr")},
+    "cgd": {"cgd_eta": 1},
+    "erm++": {"linear_lr": 0.1, "sma_start": 6},
+    "fish": {"meta_lr": 0.9},
+    "groupdro": {"groupdro_eta": 1},
+    "gvrt": {"lambda_align": 10, "lambda_expl": 10, "reward_weight": 10},
+    "irm": {"irm_lambda": 1},
+    "lisa": {"lisa_alpha": 0.2},
+    "miro": {"ld": 10},
+    "mixstyle": {"mix_alpha": 2},
+    "mixup": {"mixup_alpha": 2},
+    "mldg": {"mldg_beta": 10},
+    "mtl": {"mtl_ema": 0.5},
+    "ridg": {"ridg_reg": 10},
+    "rsc": {"rsc_f_drop_factor": 0.9},
+    "sagnet": {"sag_w_adv": 10},
+    "sd": {"sd_reg": 10},
+    "sma": {"sma_start": 6},
+    "vrex": {"vrex_lambda": 1000},
+}
+
+
+def figures(algo, toy, **overrides):
+    """The last validation loss and the predictions after a few steps, from the same seed whatever the method."""
+    schedule = {"swad_every": 7} if algo == "swad" else {"eval_every": 7, **early_schedule(algo)}
+    request = replace(request_for(algo, toy, 8, **schedule | overrides), seed=0)
+    run = train(request, out=Path(tempfile.mkdtemp(dir="."), "run"), device="cpu")
+    rows = predict(run["run"], Path(toy[0]).parents[1] / "toy-images/mid", device="cpu")
+    return [open_run(run["run"]).log()[-1]["validation_loss"], *(row["probability"] for row in rows)]
+
+
+def test_a_run_is_repeatable_so_that_a_difference_means_something(toy):
+    assert figures("erm", toy) == figures("erm", toy) == figures("sd", toy, sd_reg=0)
+
+
+@pytest.mark.parametrize("algo", [algo for algo in algorithms() if algo not in ("erm", "zero-shot")])
+def test_its_own_terms_change_the_model(algo, toy):
+    others = {name: figures(algo, toy, **{name: value}) for name, value in THROUGH_ITS_TERMS.get(algo, {}).items()}
+    usual = pytest.approx(figures(algo, toy), abs=1e-6)
+    assert [name for name, other in (others or {"erm": figures("erm", toy)}).items() if other == usual] == []
 
 
 @pytest.mark.parametrize("algo", METHODS)

@@ -1,7 +1,5 @@
 """The reference implementations' numbers, through the update that `train` runs."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -10,6 +8,7 @@ from torch import nn
 from dgcli.algorithms.methods.mixstyle import mix_styles
 from dgcli.algorithms.methods.swad import find_valley
 from dgcli.config.request import Request
+from tests.support.golden import FOLDER, golden
 from tests.support.learners import (
     ConvFeaturizer,
     LinearFeaturizer,
@@ -20,19 +19,9 @@ from tests.support.learners import (
     make_learner,
     resolve_for_gpu,
 )
-from tests.support.needs import shared
 
-CASES = [
-    *("ARM", "ARM.as_released", "CAD", "CAD.normalized", "CDANN", "CORAL", "CondCAD", "DANN", "DANN.two_d_steps"),
-    *("ERM", "ERMPlusPlus", "Fish", "Fishr", "GroupDRO", "IRM", "MIRO", "MLDG", "MLDG.ring", "MLDG.two_meta_test"),
-    *("MMD", "MTL", "MTL.as_released", "Mixup", "RIDG", "RSC", "SD", "SMA", "SagNet", "SelfReg"),
-    *("SelfReg.as_released", "VREx"),
-]
+CASES = sorted(file.stem for file in (FOLDER / "algorithms").glob("*.json"))
 KINDS = {"PACS": "pacs", "DomainNet": "domain-net"}
-
-
-def golden(name):
-    return json.loads(shared(f"golden/{name}.json").read_text(encoding="utf-8"))
 
 
 def our_report_key(algorithm, key):
@@ -87,8 +76,8 @@ def state_of(learner, key):
     return next(value for name, value in learner.kept.items() if name.endswith(key))
 
 
-def test_every_golden_case_is_listed():
-    assert sorted(file.stem for file in shared("golden/algorithms").glob("*.json")) == sorted(CASES)
+def test_there_are_golden_cases():
+    assert CASES
 
 
 @pytest.mark.parametrize("name", CASES)

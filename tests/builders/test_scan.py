@@ -1,4 +1,3 @@
-import json
 import shutil
 import unicodedata
 from pathlib import Path
@@ -6,22 +5,22 @@ from pathlib import Path
 import pytest
 
 from builders.index.scan import scan
-from tests.support import needs
+from tests.support.golden import golden
 from tests.support.own_data import CLASSES, PATHS, load, make_images, prepare, prepared, refusal, write
 
 
 @pytest.mark.parametrize("exact", [True, False])
 def test_golden_file_order(exact):
-    golden = json.loads(needs.shared("golden/file_order.json").read_bytes())
-    for name in golden["files"]:
+    reference = golden("file_order")
+    for name in reference["files"]:
         if exact or not name.endswith(".gif"):  # your own GIF files are read, unlike a benchmark's
             write(Path("images", name), "")
     listing = scan(Path("images"), exact=exact)
-    assert listing.domains == [env["name"] for env in golden["envs"]]
-    assert listing.classes == golden["envs"][0]["classes"]
+    assert listing.domains == [env["name"] for env in reference["envs"]]
+    assert listing.classes == reference["envs"][0]["classes"]
     assert list(zip(listing.samples.domain, listing.samples.path, listing.samples.label, strict=True)) == [
         (index, f"{env['name']}/{path}", label)
-        for index, env in enumerate(golden["envs"])
+        for index, env in enumerate(reference["envs"])
         for path, label in env["samples"]
     ]
 

@@ -1,5 +1,4 @@
 import hashlib
-import json
 
 import numpy as np
 import pytest
@@ -9,17 +8,17 @@ from dgcli.core.seeds import seed_hash
 from dgcli.data.sampling import DomainSampler, EpochSampler
 from dgcli.dataset.protocols import make_splits
 from dgcli.dataset.splits import in_and_out, joined
+from tests.support.golden import golden
 from tests.support.learners import listed_dataset
-from tests.support.needs import shared
 
 CUB_SPLITS = ["train0", "train1", "train2", "valid0", "valid1", "valid2", "test"]
 
 
 def test_golden_seeds_and_splits():
-    golden = json.loads(shared("golden/splits.json").read_text(encoding="utf-8"))
-    for case in golden["seed_hash"]:
+    reference = golden("splits")
+    for case in reference["seed_hash"]:
         assert seed_hash(*case["args"]) == case["value"]
-    for case in golden["splits"]:
+    for case in reference["splits"]:
         inside, outside = in_and_out(case["n"], case["trial_seed"], case["env"], case["holdout_fraction"])
         assert len(outside) == case["n_out"]
         if "out" in case:

@@ -6,6 +6,7 @@ import pytest
 
 from dgcli.report.analysis.selection import winners
 from tests.support.cli import dgcli
+from tests.support.golden import golden
 from tests.support.needs import shared
 from tests.support.written_runs import CUB, PACS, dataset, log_line, write_domainbed, write_run
 
@@ -71,15 +72,15 @@ def as_dgcli(jobs):
 @pytest.mark.parametrize("write", [as_domainbed, as_dgcli])
 @pytest.mark.parametrize("rule", RULES)
 def test_golden_selection_with_ties_and_missing_runs(rule, write):
-    golden = json.loads(shared("golden/selection.json").read_bytes())
+    reference = golden("selection")
     jobs = {}
-    for record in golden["records"]:
+    for record in reference["records"]:
         jobs.setdefault(json.dumps(record["args"]), []).append(record)
     write(jobs.values())
     found = report("--selection", rule)
-    row = assert_reproduced(found, golden["expected"][RULES[rule]])
+    row = assert_reproduced(found, reference["expected"][RULES[rule]])
     # The second trial lacks a target, so it must stay out of the average over trials.
-    first = [100 * pick["test_acc"] for pick in golden["expected"][RULES[rule]]["picks"] if pick["trial_seed"] == 0]
+    first = [100 * pick["test_acc"] for pick in reference["expected"][RULES[rule]]["picks"] if pick["trial_seed"] == 0]
     assert row["by_trial"] == {"mean": pytest.approx(statistics.fmean(first)), "se": None, "n": 1}
     assert [one["run"] for one in found["problems"] if one["kind"] == "missing"] == [
         f"{row['dataset']}, ERM, preset {row['preset']}, target sketch, trial 1"

@@ -1,5 +1,4 @@
 import contextlib
-import json
 import re
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from dgcli.sweep.spec import Spec
 from dgcli.sweep.sweep import run_sweep
 from tests.support import needs
 from tests.support.cli import dgcli
+from tests.support.golden import golden
 from tests.support.sweeps import Inline, listed_dataset
 
 DOMAINS = ["art", "cartoon", "photo", "sketch"]
@@ -37,7 +37,7 @@ def rows(*arguments, **flags):
 
 
 def test_golden_jobs_and_seeds_of_a_domainbed_sweep():
-    cases = json.loads(needs.shared("golden/hparams.json").read_text(encoding="utf-8"))["sweep_jobs"]
+    cases = golden("hparams")["sweep_jobs"]
     expected = [
         (c["algorithm"].lower(), c["test_envs"], c["hparams_seed"], c["trial_seed"], c["seed"])
         for c in cases
