@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dgcli.caches import caches
-from dgcli.core.paths import cache_dir, data_dir, runs_dir
+from dgcli.core.paths import folders
 from dgcli.core.process import usable_cores
+from dgcli.core.space import make_room
 
 _LOW_DISK = 10 * 10**9
 
@@ -22,17 +23,12 @@ class Finding:
 
 
 def examine() -> list[Finding]:
-    folders = {
-        "datasets": (data_dir(), "DGCLI_DATA"),
-        "runs": (runs_dir(), "DGCLI_RUNS"),
-        "cache": (cache_dir(), "DGCLI_CACHE"),
-    }
     used = ", ".join(f"{cache.name} {cache.bytes / 1e9:.1f} GB" for cache in caches() if cache.bytes)
     return [
         Finding("python", sys.version.split()[0]),
         *_torch(),
         _java(),
-        *(_folder(subject, path, variable) for subject, (path, variable) in folders.items()),
+        *(_folder(*folder) for folder in folders()),
         Finding("cached", used or "nothing"),
     ]
 
@@ -72,5 +68,5 @@ def _folder(subject: str, path: Path, variable: str) -> Finding:
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         return Finding(subject, f"{state}, not writable", f"To write there, point {variable} at another folder")
     if free < _LOW_DISK:
-        return Finding(subject, state, f"Free some space (dgcli cache --clear all), or point {variable} elsewhere")
+        return Finding(subject, state, make_room(path))
     return Finding(subject, state)

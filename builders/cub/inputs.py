@@ -61,7 +61,8 @@ def find_images(options: Options, store: Store) -> Images:
 
 
 def caption_archive(options: Options) -> Path:
-    return options.captions or _download(original.CAPTIONS, options, "--captions")
+    remedy = "--captions. --release takes the authors' own CUB-DG instead, which includes the captions"
+    return options.captions or _download(original.CAPTIONS, options, remedy)
 
 
 def add_captions(flock: Flock, archive: Path, scratch: Path) -> Flock:

@@ -21,7 +21,11 @@ PHOTOS = Source(
     size=1_150_585_339,
     sha256="0c685df5597a8b24909f6a7c9db6d11e008733779a671760afef78feb49bf081",
 )
-CAPTIONS = Source("cvpr2016_cub.tar.gz", ("drive:0B0ywwgffWnLLZW9uVHNjb2JmNlE",))
+_CAPTIONS_ON_DRIVE = "drive:0B0ywwgffWnLLZW9uVHNjb2JmNlE"
+# Drive asks for a resource key with files that were shared before 2021.
+CAPTIONS = Source(
+    "cvpr2016_cub.tar.gz", (f"{_CAPTIONS_ON_DRIVE}?resourcekey=0-8y2UVmBHAlG26HafWYNoFQ", _CAPTIONS_ON_DRIVE)
+)
 INDEX = "images.txt"
 
 _REMEDY = "Give --from an unchanged copy of CUB_200_2011.tgz."

@@ -13,10 +13,11 @@ from builders.fetch.archive_entries import DAMAGE, Member, format_of, tar_member
 from dgcli.core.documents import Format
 from dgcli.core.errors import UserError
 from dgcli.core.files import locked
-from dgcli.core.log import say
+from dgcli.core.log import say, warn
 from dgcli.core.ownership import is_download
 from dgcli.core.progress import progress
 from dgcli.core.space import require_space
+from dgcli.dataset.walk import walk
 
 INDEX = ".unpacked.json"
 """Inside an unpacked folder: which archive it came from, and the size of every file in that archive."""
@@ -72,6 +73,17 @@ def staged(destination: Path, identity: str) -> Iterator[Path]:
         destination.rename(replaced)
     staging.rename(destination)
     shutil.rmtree(replaced, ignore_errors=True)
+
+
+def remove_copy(folder: Path) -> None:
+    """Remove a copy that dgcli unpacked or converted, but not the files that were added to it since."""
+    listed = _read_index(folder)[1]
+    for name in listed:
+        (folder / name).unlink(missing_ok=True)
+    if listed and any(files for parts, files in walk(folder) if parts or files != [INDEX]):
+        warn(f"{folder} is no longer used, and was kept for the files in it that dgcli did not unpack.")
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _check_readable(path: Path) -> None:

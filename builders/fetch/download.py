@@ -75,7 +75,7 @@ def _address_of(source: Source, url: str, several: bool) -> str:
 def _shown(url: str) -> str:
     """Without the password or signature, which must reach neither logs nor manifests."""
     parts = urlsplit(url)
-    query = parts.query if parts.hostname == "drive.google.com" else ""
+    query = parts.query if parts.scheme == "drive" or parts.hostname == "drive.google.com" else ""
     return parts._replace(netloc=parts.netloc.rpartition("@")[2], query=query, fragment="").geturl()
 
 
@@ -86,7 +86,8 @@ def downloads_dir() -> Path:
 def _place(source: Source) -> Path:
     # A published checksum names the content, so a release that adds a mirror downloads nothing again.
     pinned = not source.from_user and (source.sha256 or source.md5 or source.git_blob)
-    return downloads_dir() / digest_of([source.name, pinned or source.urls])[:16] / Path(source.name).name
+    urls = source.urls if source.from_user else list(dict.fromkeys(url.split("?resourcekey")[0] for url in source.urls))
+    return downloads_dir() / digest_of([source.name, pinned or urls])[:16] / Path(source.name).name
 
 
 def is_cached(source: Source) -> bool:
@@ -100,7 +101,7 @@ def fetch(source: Source, remedy: str = "--from") -> Path:
         if not _is_intact(path):
             _download(source, path, remedy)
         if source.from_user and (difference := _difference(source.expected(), _receipt(path))):
-            warn(f"This {source.name} is not the published file: {difference}. Going on, since --url chose it.")
+            warn(f"This {source.name} is not the published file: {difference}. Continuing, since --url chose it.")
     return path
 
 

@@ -1,11 +1,10 @@
 """What the builders of published datasets share: finding a copy, giving it a folder, and comparing its counts."""
 
-import shutil
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from builders.fetch.archives import identity_of
+from builders.fetch.archives import identity_of, remove_copy
 from builders.fetch.download import Source
 from builders.options import Options
 from dgcli.core.errors import UserError
@@ -67,7 +66,7 @@ def images_folder(folder: Path, files: Iterable[Path]) -> Path:
 def remove_other_copies(dataset: Dataset) -> None:
     for old in (*dataset.folder.glob(_IMAGES), *dataset.folder.glob(f".{_IMAGES}.*.unpacking")):
         if not dataset.root.resolve().is_relative_to(old.resolve()):
-            shutil.rmtree(old, ignore_errors=True)
+            remove_copy(old)
     for lock in dataset.folder.glob(f".{_IMAGES}.lock"):
         lock.unlink()  # nobody waits on it: `prepare` holds the whole folder's lock
 

@@ -56,38 +56,44 @@ def _setting(variable: str, default: float, least: float) -> float:
 
 
 class Failure(Exception):
-    """Why an address gave no file. `passing` says that another attempt may go better."""
+    """Why an address failed. `passing` says that another attempt may go better, `busy` that it should wait."""
 
-    def __init__(self, cause: str, *, passing: bool = False, wait: float = 0) -> None:
+    def __init__(self, cause: str, *, passing: bool = False, busy: bool = False, wait: float = 0) -> None:
         super().__init__(cause)
-        self.passing, self.wait = passing, wait
+        self.passing, self.busy, self.wait = passing, busy, wait
 
 
 def transfer(url: str, partial: Path, name: str, size: int | None, patience: Patience) -> None:
     """Complete `partial` from `url`, or raise Failure. What arrived stays there for the next call."""
-    furthest, fruitless = _length(partial), 0
+    furthest, fruitless, resume = _length(partial), 0, True
     while True:
+        asks_for_range = resume and _length(partial) > 0
         try:
-            return _attempt(url, partial, name, size, patience.timeout)
+            return _attempt(url, partial, name, size, patience.timeout, resume=resume)
         except Failure as failure:
             # A 50 GB file may be cut many times, so only attempts that gain nothing use up the retries.
             fruitless = 1 if _length(partial) > furthest else fruitless + 1
-            furthest = max(furthest, _length(partial))
-            if not failure.passing or fruitless > patience.retries or failure.wait > _LONGEST_WAIT:
+            gained, furthest = _length(partial) > furthest, max(furthest, _length(partial))
+            resume = failure.passing and fruitless <= patience.retries and failure.wait <= _LONGEST_WAIT
+            if resume:
+                wait = max(failure.wait, min(patience.backoff * 2 ** min(fruitless - 1, 20), _LONGEST_WAIT))
+                say(f"{name}: {failure}. Trying again in {wait:g} s")
+                time.sleep(wait)
+            elif asks_for_range and not gained and not failure.busy:
+                # The part stays until the server does send the whole file.
+                say(f"{name}: {failure}, when asked for the rest. Asking for the whole file")
+            else:
                 raise
-            wait = max(failure.wait, min(patience.backoff * 2 ** min(fruitless - 1, 20), _LONGEST_WAIT))
-            say(f"{name}: {failure}. Trying again in {wait:g} s")
-            time.sleep(wait)
 
 
 def _length(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _attempt(url: str, partial: Path, name: str, size: int | None, timeout: float) -> None:
+def _attempt(url: str, partial: Path, name: str, size: int | None, timeout: float, *, resume: bool) -> None:
     version_file = partial.with_suffix(".version")
     version = version_file.read_text(encoding="utf-8", errors="replace") if version_file.exists() else None
-    offset = 0 if version is None else _length(partial)
+    offset = _length(partial) if resume and version is not None else 0
     headers = {"Accept-Encoding": "identity"}  # ranges must count the bytes that are on the disk
     if offset:
         headers["Range"] = f"bytes={offset}-"
@@ -183,7 +189,7 @@ def _check_status(response: requests.Response) -> None:
     asked = response.headers.get("Retry-After", "")
     wait = int(asked) if asked.isdecimal() else 0
     cause = f"the server answered {status} {response.reason}" + (f" and asks for a wait of {wait} s" if wait else "")
-    raise Failure(cause, passing=status in _PASSING_STATUSES, wait=wait)
+    raise Failure(cause, passing=status in _PASSING_STATUSES, busy=status in (429, 503), wait=wait)
 
 
 def _is_page(start: bytes, response: requests.Response) -> bool:

@@ -1,10 +1,9 @@
 """`dgcli prepare folder`: the user's own images, from a folder, an archive or a table."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
-from builders.fetch.archives import is_archive, unpack
+from builders.fetch.archives import is_archive, remove_copy, unpack
 from builders.index.folder import OURS
 from builders.index.scan import find_root, scan
 from builders.index.texts import attach_neighbours, with_captions
@@ -116,4 +115,4 @@ def clean_up(dataset: Dataset) -> None:
         if not old.is_dir():
             old.unlink()
         elif not root.is_relative_to(old.resolve()) and not old.resolve().is_relative_to(root):
-            shutil.rmtree(old, ignore_errors=True)
+            remove_copy(old)

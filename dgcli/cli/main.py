@@ -3,7 +3,6 @@
 Command files import their work inside the function, so that `--help` starts at once.
 """
 
-import errno
 import io
 import signal
 import sys
@@ -15,6 +14,7 @@ from dgcli.cli import cache, demo, doctor, evaluate, explain, list, merge, predi
 from dgcli.core.errors import DgcliError, UserError
 from dgcli.core.log import console, keep_to_console
 from dgcli.core.process import keep_freed_memory
+from dgcli.core.space import DISK_FULL, describe_full_disk
 
 COMMANDS = (prepare, train, evaluate, predict, explain, score, sweep, merge, report, list, demo, doctor, cache)
 
@@ -48,9 +48,9 @@ def _root(
 
 
 def _describe(error: OSError) -> str:
+    if error.errno in DISK_FULL:
+        return describe_full_disk(error)
     where = f" ({error.filename})" if error.filename else ""
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return f"The disk is full{where}. Free some space (see `dgcli cache`), then run the same command to resume."
     return f"{error.strerror or error}{where}. Check the path and its permissions, then run the same command again."
 
 

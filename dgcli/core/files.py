@@ -16,6 +16,7 @@ import filelock
 
 from dgcli.core.errors import UserError
 from dgcli.core.log import say, warn
+from dgcli.core.space import locating_full_disk
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)  # the last is Linux's own ENOTSUPP
 
@@ -26,10 +27,11 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        yield scratch
-        if durable:
-            with scratch.open("rb+") as file:
-                os.fsync(file.fileno())
+        with locating_full_disk(path):
+            yield scratch
+            if durable:
+                with scratch.open("rb+") as file:
+                    os.fsync(file.fileno())
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
@@ -82,7 +84,8 @@ def locked(path: Path, what: str, *, wait: bool) -> Iterator[None]:
         marker = path.with_suffix(".held")
         lock = _acquire(filelock.SoftFileLock(marker), what, wait, f" If there is no such process, delete {marker}.")
     try:
-        yield
+        with locating_full_disk(path.parent):
+            yield
     finally:
         lock.release()
 

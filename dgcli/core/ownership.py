@@ -15,6 +15,7 @@ from pathlib import Path
 from dgcli.core.errors import UserError
 from dgcli.core.files import digest_of, file_digest
 from dgcli.core.paths import cache_dir
+from dgcli.core.space import locating_full_disk
 
 LEDGER = ".dgcli-outputs"
 """One line for each version of each output: its SHA-256, two spaces, and its name in JSON."""
@@ -82,7 +83,7 @@ def writing_outputs(paths: Sequence[Path]) -> Iterator[None]:
 
 def _note(path: Path, version: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_name(LEDGER).open("a", encoding="ascii") as ledger:
+    with locating_full_disk(path), path.with_name(LEDGER).open("a", encoding="ascii") as ledger:
         ledger.write(f"{version}  {json.dumps(path.name)}\n")
 
 

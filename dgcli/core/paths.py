@@ -28,3 +28,12 @@ def runs_dir() -> Path:
 
 def cache_dir() -> Path:
     return _from_environment("DGCLI_CACHE", platformdirs.user_cache_dir("dgcli"))
+
+
+def folders() -> list[tuple[str, Path, str]]:
+    """What each of dgcli's folders holds, where it is, and the variable that moves it."""
+    return [
+        ("datasets", data_dir(), "DGCLI_DATA"),
+        ("runs", runs_dir(), "DGCLI_RUNS"),
+        ("cache", cache_dir(), "DGCLI_CACHE"),
+    ]

@@ -179,7 +179,7 @@ def is_manifest(path: Path) -> bool:
 def prepared() -> list[Path]:
     """The folders of the prepared datasets, the one prepared last at the end."""
     manifests = sorted(data_dir().glob(f"*/{MANIFEST}"), key=lambda path: (path.stat().st_mtime_ns, path))
-    return [path.parent for path in manifests]
+    return [path.parent for path in manifests if is_manifest(path) or any(path.parent.glob(".dgcli*"))]
 
 
 def locate(name: str | None) -> Path:

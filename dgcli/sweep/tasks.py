@@ -8,6 +8,7 @@ from pathlib import Path
 from dgcli.config.request import Request
 from dgcli.core.errors import DgcliError
 from dgcli.core.files import Busy, digest_of, write_text
+from dgcli.core.space import DISK_FULL, describe_full_disk
 from dgcli.runs.folder import RunFolder
 from dgcli.sweep.pruning import Contest
 
@@ -44,7 +45,8 @@ class Task:
         except Busy:
             raise
         except (DgcliError, OSError) as error:
-            self.record_failure(str(error))
+            full = isinstance(error, OSError) and error.errno in DISK_FULL and describe_full_disk(error)
+            self.record_failure(full or str(error))
         except Exception as error:
             cause = f"{type(error).__name__}: {error} (details in {self.error_file})"
             self.record_failure(cause, traceback.format_exc())

@@ -5,12 +5,15 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from builders.cub import inputs, original
 from builders.fetch import transfer
 from builders.fetch.download import Source, downloads_dir, fetch, origin, with_urls
+from builders.options import Options
 from dgcli.core.errors import DgcliError, UserError
 from tests.support.server import Server
 
@@ -83,7 +86,7 @@ def test_a_passing_fault_ends_in_the_right_file(server, monkeypatch, faults, off
         ((429, {"Retry-After": 86400}), "asks for a wait of 86400 s", 1),
         ("html", "a web page titled 'Quota exceeded' in place of the file", 1),
         ("corrupt", f"where {SHA256} was expected", 1),
-        ("no-range-cut", "the connection was cut", 3),
+        ("no-range-cut", "the connection was cut", 4),
     ],
 )
 def test_a_lasting_fault_is_named_with_the_address_and_the_way_round(server, fault, cause, requests):
@@ -91,6 +94,33 @@ def test_a_lasting_fault_is_named_with_the_address_and_the_way_round(server, fau
     message = refusal(source(url), remedy="--weights")
     assert url in message and cause in message and "--weights" in message
     assert len(server.requests) == requests
+
+
+@pytest.mark.parametrize("answers", [[400], [403], [501], ["html"], [500] * 3])
+def test_a_server_that_cannot_send_the_rest_sends_the_whole_file(server, monkeypatch, answers):
+    url = server.add("a.zip", CONTENT, "cut", *answers)
+    with monkeypatch.context() as once:
+        once.setenv("DGCLI_DOWNLOAD_RETRIES", "0")
+        refusal(source(url))
+    assert fetch(source(url)).read_bytes() == CONTENT
+    assert server.offsets("a.zip") == [0, *[HALF] * len(answers), 0]
+
+
+def test_a_server_that_refuses_everything_does_not_cost_the_part(server):
+    url = server.add("a.zip", CONTENT, "cut", 403, 403)
+    assert "403" in refusal(source(url))
+    assert fetch(source(url)).read_bytes() == CONTENT
+    assert server.offsets("a.zip") == [0, HALF, 0, HALF]
+
+
+def test_the_captions_are_asked_for_with_their_key_first(server):
+    server.add("uc", CONTENT, 403, 403, 403)
+    with pytest.raises(DgcliError, match=r"(?s)resourcekey.*--captions.*--release"):
+        inputs.caption_archive(Options())
+    bare = "/uc?id=0B0ywwgffWnLLZW9uVHNjb2JmNlE"
+    assert server.paths == [f"{bare}&resourcekey=0-8y2UVmBHAlG26HafWYNoFQ", bare]
+    path = inputs.caption_archive(Options())
+    assert fetch(replace(original.CAPTIONS, urls=original.CAPTIONS.urls[1:])) == path  # where it was cached before
 
 
 def test_a_cut_is_noticed_without_a_length_or_a_checksum(server):
@@ -145,14 +175,14 @@ def test_each_kind_of_checksum_is_enforced(server, key, right):
 
 
 def test_an_error_page_does_not_cost_the_part_already_downloaded(server):
-    wanted = source(server.add("a.zip", CONTENT, "cut", "html"))
+    wanted = source(server.add("a.zip", CONTENT, "cut", "html", "html"))
     assert "web page" in refusal(wanted)
     assert fetch(wanted).read_bytes() == CONTENT
-    assert server.offsets("a.zip") == [0, HALF, HALF]
+    assert server.offsets("a.zip") == [0, HALF, 0, HALF]
 
 
 def test_a_file_replaced_on_the_server_is_not_spliced(server):
-    wanted = Source("a.zip", (server.add("a.zip", CONTENT, "cut", 404),))
+    wanted = Source("a.zip", (server.add("a.zip", CONTENT, "cut", 404, 404),))
     refusal(wanted)
     server.add("a.zip", CONTENT[::-1])
     assert fetch(wanted).read_bytes() == CONTENT[::-1]
@@ -160,7 +190,7 @@ def test_a_file_replaced_on_the_server_is_not_spliced(server):
 
 @pytest.mark.parametrize("left", [CONTENT, bytes(HALF), CONTENT + b"more"], ids=["whole", "damaged", "too-long"])
 def test_whatever_part_was_left_the_next_command_finishes(server, left):
-    wanted = source(server.add("a.zip", CONTENT, "cut", 404))
+    wanted = source(server.add("a.zip", CONTENT, "cut", 404, 404))
     refusal(wanted)
     next(downloads_dir().glob("*/.*.part")).write_bytes(left)
     assert fetch(wanted).read_bytes() == CONTENT

@@ -13,7 +13,7 @@ from dgcli.core.ownership import LEDGER, cache_entry, writing_outputs
 from tests.support.birds import write
 from tests.support.cli import dgcli
 from tests.support.server import Server
-from tests.support.toy import FROZEN, toy_dataset
+from tests.support.toy import FROZEN, toy_dataset, toy_folder
 
 
 def contents(folder):
@@ -47,6 +47,18 @@ def test_a_bad_archive_in_the_users_own_downloads_folder_is_kept():
     archive = write(Path("cache/downloads/photos.zip"), "half an archive")
     assert "not a zip" in dgcli("prepare", "folder", "--from", archive, status=2).err
     assert archive.exists()
+
+
+def test_a_new_archive_removes_the_old_copy_but_not_what_was_added_to_it():
+    def prepare(seed):
+        archive = shutil.make_archive(str(seed), "zip", toy_folder(Path(str(seed)), per_class=1, domains=2, seed=seed))
+        return Path(dgcli("prepare", "folder", "--from", archive, "--json").json["root"])
+
+    first, second = prepare(0), prepare(1)
+    mine = write(second / "dark/red/notes.md", "mine")
+    prepare(2)
+    assert not first.exists()
+    assert mine.exists() and not list(second.rglob("*.png"))
 
 
 def test_explain_leaves_the_users_files_and_replaces_its_own(run):

@@ -28,7 +28,7 @@ class Server:
     """
 
     def __init__(self):
-        self.files, self.requests = {}, []
+        self.files, self.requests, self.paths = {}, [], []
         self.stalled = threading.Event()
         self._faults, self._forever = defaultdict(deque), set()
         self._released = threading.Event()
@@ -81,6 +81,7 @@ class _Handler(BaseHTTPRequestHandler):
         server = self.server.owner
         name = unquote(urlsplit(self.path).path[1:])
         offset = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
+        server.paths.append(self.path)
         server.requests.append((name, offset))
         fault = server._next_fault(name) if name in server.files else 404
         fault = QUOTA_PAGE if fault == "html" else (fault, {}) if isinstance(fault, int) else fault
