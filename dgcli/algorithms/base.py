@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
+from dgcli.algorithms.hparams import build
 from dgcli.algorithms.lazy import F
 
 if TYPE_CHECKING:
@@ -83,6 +84,15 @@ class Loss:
     """0 only logs the value."""
 
 
+@dataclass(frozen=True)
+class Phase:
+    """Something that a method starts only at `first_step`, because of the hyper-parameter `setting`."""
+
+    what: str
+    setting: str
+    first_step: int
+
+
 LoggedValues = dict[str, "Tensor"]
 
 
@@ -124,6 +134,18 @@ class Algorithm:
         self.setup()
 
     @classmethod
+    def hparams_from(cls, values: Mapping[str, Any]) -> Any:
+        """Its own `Hparams`, from all of a run's. One whose name is shared is stored as `dann.lambda`."""
+        prefix = f"{cls.name}."
+        own = {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
+        return build(cls.Hparams, {**values, **own})
+
+    @classmethod
+    def phases(cls, hp: Any) -> list[Phase]:
+        """A run that ends before one of these, or selects an earlier step, is stored with a warning."""
+        return []
+
+    @classmethod
     def needs_for(cls, hp: Any) -> Needs:
         return cls.needs
 
@@ -160,3 +182,7 @@ class Algorithm:
 
     def losses(self, out: Outputs) -> dict[str, Loss]:
         return {}
+
+    def warnings(self) -> list[str]:
+        """After training: whatever kept it from acting as its name says."""
+        return []

@@ -30,7 +30,7 @@ class Search:
         return value if self.kind == "uniform" else (10 if self.kind == "log10" else 2) ** value
 
     def __str__(self) -> str:
-        values = ", ".join(f"{value:g}" for value in self.values)
+        values = ", ".join(f"{value:g}" if type(value) in (int, float) else str(value) for value in self.values)
         forms = {"uniform": "U({})", "log10": "10^U({})", "log2": "2^U({})", "choice": "{{{}}}"}
         return forms[self.kind].format(values)
 
@@ -47,7 +47,7 @@ def log2(low: float, high: float) -> Search:
     return Search("log2", (low, high))
 
 
-def choice(*values: float) -> Search:
+def choice(*values: Any) -> Search:
     return Search("choice", values)
 
 
@@ -62,14 +62,18 @@ def hparam(
     lt: float | None = None,
     like: str | None = None,
     only: Literal["frozen", "fine-tuning"] | None = None,
+    when: str | None = None,
+    replaces: str | None = None,
 ) -> Any:
     """A field of an `Hparams` dataclass. Numbers may not be negative unless `ge` says otherwise.
 
     `like` names another field, whose value and range this one takes by default. `only` is the kind of run it affects.
+    `when` is what it needs to have an effect: `pairs=split`, or `lambda_expl` for any value but 0. `replaces` names a
+    setting that the method overrules with this one, so that a value given for that setting is taken for this one.
     """
     bounds = {"ge": ge if gt is None else None, "gt": gt, "le": le, "lt": lt}
     metadata = {"help": help, "search": search, "bounds": bounds, "like": like, "only": only}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata={**metadata, "when": when, "replaces": replaces})
 
 
 @dataclass(frozen=True)
@@ -77,12 +81,14 @@ class Field:
     name: str
     attribute: str
     default: Any
-    help: str
-    search: Search | None
-    like: str | None
-    only: str | None
     type: Any
-    bounds: Mapping[str, float | None]
+    help: str = ""
+    search: Search | None = None
+    like: str | None = None
+    only: str | None = None
+    when: str | None = None
+    replaces: str | None = None
+    bounds: Mapping[str, float | None] = dataclasses.field(default_factory=dict)
 
     def parse(self, value: Any) -> Any:
         if isinstance(value, str) and value.lower() in ("none", "null") and type(None) in typing.get_args(self.type):
@@ -98,7 +104,9 @@ class Field:
 
     def drawn(self, search: Search, draw: int, trial: int) -> Any:
         value = search.draw(self.name, draw, trial)
-        return int(value) if self.type is int else float(value)
+        if search.kind == "choice" and self.type is not int:
+            return self.parse(value)
+        return int(value) if int in (self.type, *typing.get_args(self.type)) else float(value)
 
 
 @cache
@@ -113,9 +121,8 @@ def _adapter(kind: Any, bounds: tuple[tuple[str, Any], ...]) -> pydantic.TypeAda
 def fields_of(holder: type) -> dict[str, Field]:
     """By the name that users type: `lambda_` is `lambda`."""
     types = typing.get_type_hints(holder)
-    blank: dict[str, Any] = {"help": "", "search": None, "bounds": {}, "like": None, "only": None}
     fields = (
-        Field(f.name.removesuffix("_"), f.name, f.default, type=types[f.name], **{**blank, **f.metadata})
+        Field(f.name.removesuffix("_"), f.name, f.default, types[f.name], **f.metadata)
         for f in dataclasses.fields(holder)
     )
     return {field.name: field for field in fields}

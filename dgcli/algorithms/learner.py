@@ -33,9 +33,11 @@ class Learner:
         self.device, self.dtype = network.device, network.classifier.weight.dtype
         self.updates = 0
         self.featurizer_held = False
+        self.weighted: dict[str, bool] = {}
+        """For each method that has given losses, whether any has had a weight yet."""
         self.optimization = Optimization(optimizer, self.device, network.precision)
         self.kept: dict[str, Any] = {}
-        self.methods = [algorithm(build(algorithm.Hparams, hparams), self) for algorithm in algorithms]
+        self.methods = [algorithm(algorithm.hparams_from(hparams), self) for algorithm in algorithms]
         groups = self.network_groups() + [group for method in self.methods for group in method.parameter_groups()]
         self.optimizer = self.methods[0].make_optimizer(groups)
         by_role = {method.role: method for method in self.methods}
@@ -103,6 +105,7 @@ class Learner:
         for method in self.methods:
             for name, loss in method.losses(out).items():
                 report[f"{method.name}.{name}"] = loss.value
+                self.weighted[method.name] = self.weighted.get(method.name) or bool(loss.weight)
                 if loss.weight:
                     total = total + loss.weight * loss.value
         return total, {"loss": total, **report}
@@ -112,19 +115,27 @@ class Learner:
 
     minimise = minimize  # the released spelling, which plug-ins call
 
+    def warnings(self) -> list[str]:
+        idle = [m for m in self.methods if not self.weighted.get(m.name, True) and m.role == "penalty"]
+        return [
+            *(f"No loss of {method.label} ever had a weight above 0, so it did not act." for method in idle),
+            *(warning for method in self.methods for warning in method.warnings()),
+        ]
+
     def reset_optimizer(self) -> None:
         self.optimizer.state.clear()
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "updates": self.updates,
+            "weighted": self.weighted,
             "network": self.network.state_dict(),
             "optimisation": self.optimization.state_dict(),
             "kept": {name: s.state_dict() if isinstance(s, nn.Module) else s for name, s in self.kept.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.updates = state["updates"]
+        self.updates, self.weighted = state["updates"], state.get("weighted", {})
         self.network.load_state_dict(state["network"])
         self.optimization.load_state_dict(state["optimisation"])
         for name, kept in self.kept.items():

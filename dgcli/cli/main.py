@@ -4,23 +4,23 @@ Command files import their work inside the function, so that `--help` starts at 
 """
 
 import io
-import signal
 import sys
 from typing import Annotated
 
 import typer
 
 from dgcli.cli import cache, demo, doctor, evaluate, explain, list, merge, predict, prepare, report, score, sweep, train
+from dgcli.cli.options import Command
 from dgcli.core.errors import DgcliError, UserError
 from dgcli.core.log import console, keep_to_console
-from dgcli.core.process import keep_freed_memory
+from dgcli.core.process import keep_freed_memory, stop_as_on_ctrl_c
 from dgcli.core.space import DISK_FULL, describe_full_disk
 
 COMMANDS = (prepare, train, evaluate, predict, explain, score, sweep, merge, report, list, demo, doctor, cache)
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _module in COMMANDS:
-    app.command(_module.__name__.rpartition(".")[2])(_module.command)
+    app.command(_module.__name__.rpartition(".")[2], cls=Command)(_module.command)
 
 
 def _print_version(asked: bool) -> None:
@@ -58,8 +58,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    # A scheduler's SIGTERM then unwinds like Ctrl-C, which saves the place and ends child processes.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stop_as_on_ctrl_c()
     keep_to_console()
     keep_freed_memory()
     try:

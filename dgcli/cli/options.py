@@ -1,10 +1,12 @@
 """Flags that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from dgcli.core.errors import UserError
+from dgcli.core.log import warn
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
@@ -25,13 +27,29 @@ Overrides = Annotated[
 ]
 
 
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """The last of a repeated flag wins, as scripts expect, but not in silence."""
+        values, _, order = self.make_parser(ctx).parse_args(list(args))
+        for option in dict.fromkeys(order):
+            if order.count(option) > 1 and not option.multiple:
+                last = values[option.name or ""]
+                warn(f"{option.opts[0]} takes one value and is repeated, so only the last counts: {last}.")
+        return super().parse_args(ctx, args)
+
+
 def parse_overrides(pairs: list[str] | None) -> dict[str, str]:
-    overrides = {}
+    overrides: dict[str, str] = {}
     for pair in pairs or []:
         key, equals, value = pair.partition("=")
         if not equals or not key.strip():
             raise UserError(f"--set {pair!r} is not of the form KEY=VALUE. For example: --set lr=1e-4")
-        overrides[key.strip()] = value.strip()
+        key, value = key.strip(), value.strip()
+        if overrides.setdefault(key, value) != value:
+            raise UserError(
+                f"--set {key} is given twice, as {overrides[key]} and {value}. Keep one, or compare them with "
+                f"`dgcli sweep --grid {key}={overrides[key]},{value}`."
+            )
     return overrides
 
 

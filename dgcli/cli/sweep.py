@@ -35,7 +35,7 @@ def command(
     grid: Annotated[Names, typer.Option(metavar="KEY=A,B", help="A row for each value; repeat to cross.")] = None,
     selection: Annotated[str | None, typer.Option(help="training-domain (default), leave-one-out or oracle.")] = None,
     preset: options.Preset = None,
-    backbone: options.Backbone = None,
+    backbone: Annotated[Names, typer.Option(help="As for `train`; repeat it for a row each.")] = None,
     frozen: options.Frozen = None,
     steps: options.Steps = None,
     image_size: options.ImageSize = None,

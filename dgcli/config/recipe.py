@@ -6,11 +6,13 @@ from typing import Any
 
 from dgcli.algorithms import registry
 from dgcli.algorithms.base import Algorithm, Needs
+from dgcli.algorithms.code import code_digest
 from dgcli.algorithms.hparams import build
+from dgcli.config.names import SettingNames
 from dgcli.config.presets import presets
 from dgcli.config.request import Request
 from dgcli.config.settings import Execution, Settings
-from dgcli.config.values import Values, all_fields, hparam_fields, resolve_values
+from dgcli.config.values import Values, resolve_values
 from dgcli.core.errors import UserError
 from dgcli.core.names import choose
 from dgcli.core.seeds import seed_hash
@@ -45,6 +47,7 @@ class Recipe:
     execution: Execution
     hparams: dict[str, Any]
     overrides: dict[str, Any]
+    given: dict[str, Any]
     domains_per_step: int | None
     """On WILDS, the groups in a batch, or 1 for a batch drawn without regard to them. Elsewhere, all sources."""
 
@@ -62,7 +65,11 @@ class Recipe:
 
     @property
     def needs(self) -> list[tuple[type[Algorithm], Needs]]:
-        return [(method, method.needs_for(build(method.Hparams, self.hparams))) for method in self.methods]
+        return [(method, method.needs_for(method.hparams_from(self.hparams))) for method in self.methods]
+
+    @property
+    def code(self) -> dict[str, str]:
+        return {method.name: digest for method in self.methods if (digest := code_digest(method))}
 
     @property
     def by_group(self) -> bool:
@@ -87,7 +94,12 @@ def default_preset(kind: str, gpu: bool) -> str:
 
 
 def setting_names(algo: str) -> set[str]:
-    return set(all_fields(registry.parse(algo)))
+    return set(SettingNames.of(registry.parse(algo)).meanings)
+
+
+def stored_value(stored: Mapping[str, Any], name: str, default: Any) -> Any:
+    """Runs of dgcli 0.1 hold a single `lambda` for `dann.lambda` and `fishr.lambda`."""
+    return stored.get(name, stored.get(name.rpartition(".")[2], default))
 
 
 def run_seed(dataset: Dataset, label: str, targets: Sequence[str], draw: int, trial: int) -> int:
@@ -104,7 +116,7 @@ def resolve(request: Request, dataset: Dataset, defaults: Defaults) -> Recipe:
         (defaults.algo or presets()[preset].get("algo", "erm")) if request.algo is None else request.algo
     )
     sources, targets = protocol_of(dataset).choose_domains(dataset, request.sources, request.targets)
-    values = resolve_values(request, methods, preset, dataset)
+    values = resolve_values(request, methods, preset, dataset, defaults.values)
     settings = asdict(_effective_settings(build(Settings, values.all), values, dataset))
     if settings["precision"] == "auto":
         settings["precision"] = defaults.precision
@@ -117,15 +129,16 @@ def resolve(request: Request, dataset: Dataset, defaults: Defaults) -> Recipe:
         targets=targets,
         settings=build(Settings, {**settings, **defaults.values}),
         execution=build(Execution, values.all),
-        hparams={name: defaults.values.get(name, values.all[name]) for name in hparam_fields(methods)},
+        hparams={name: stored_value(defaults.values, name, values.all[name]) for name in values.names.hparams},
         overrides=values.overrides,
+        given=values.given,
         domains_per_step=None,
     )
     seed = run_seed(dataset, recipe.label, targets, request.draw, request.trial)
-    recipe = _fit_batch(replace(recipe, seed=seed if request.seed is None else request.seed), values, dataset)
+    recipe = _fit_batch(replace(recipe, seed=seed if request.seed is None else request.seed), dataset)
     for method, needs in recipe.needs:
         _check_needs(method.label, needs, recipe, dataset)
-        method.check(build(method.Hparams, recipe.hparams), bool(dataset.captions))
+        method.check(method.hparams_from(recipe.hparams), bool(dataset.captions))
     return recipe
 
 
@@ -153,14 +166,14 @@ def _effective_settings(settings: Settings, values: Values, dataset: Dataset) ->
     return settings
 
 
-def _fit_batch(recipe: Recipe, values: Values, dataset: Dataset) -> Recipe:
+def _fit_batch(recipe: Recipe, dataset: Dataset) -> Recipe:
     size = recipe.hparams["batch_size"]
     groups = protocol_of(dataset).groups_per_step(recipe.by_group, recipe.settings.groups_per_batch)
     recipe = replace(recipe, domains_per_step=groups)
     multiple = (recipe.domains_per_step or 1) * (1 + any(needs.even_batch for _, needs in recipe.needs))
     if size % multiple == 0:
         return recipe
-    if recipe.request.draw and "batch_size" not in values.given:
+    if recipe.request.draw and "batch_size" not in recipe.given:
         return replace(recipe, hparams={**recipe.hparams, "batch_size": max(multiple, size - size % multiple)})
     raise UserError(f"{recipe.label} needs a batch size that is a multiple of {multiple} here, not {size}.")
 

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from dgcli.core.errors import UserError
 
 _LISTED = 40
+# The group holds those that mean something: within a number, a minus sign, and the end of a grade such as `A-`.
+_SEPARATORS = re.compile(r"((?<=\d)[ .](?=\d)|(?<!\w)[-.](?=\d)|-$)|[- .]")
 
 
 def as_names(given: str | Iterable[str]) -> tuple[str, ...]:
@@ -16,8 +18,9 @@ def as_names(given: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def fold(name: str) -> str:
-    """The form in which `OfficeHome`, `office-home` and `office_home` are equal."""
-    return "".join(c for c in unicodedata.normalize("NFKC", name).casefold() if c not in "-_ .")
+    """A form in which `OfficeHome` and `office-home` are equal, but not `-1` and `1`, or `1.5` and `15`."""
+    spaced = re.sub(r"[_ ]+|(?<=\d)-(?=\d)", " ", unicodedata.normalize("NFKC", name).casefold()).strip(" ")
+    return _SEPARATORS.sub(lambda found: found[1] or "", spaced)
 
 
 def find(name: str, choices: Iterable[str]) -> str | None:

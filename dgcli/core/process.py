@@ -2,9 +2,25 @@
 
 import ctypes
 import os
+import signal
 import sys
 
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+
+def stop_as_on_ctrl_c() -> None:
+    """A scheduler's SIGTERM or a closed terminal then saves the run and ends child processes. `nohup` still holds."""
+    for number in STOP_SIGNALS:
+        if number == signal.SIGTERM or signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+
+
+def thread_limit() -> int | None:
+    """The user's limit on the threads of one process."""
+    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(limit) or None if limit.isdecimal() else None
 
 
 def usable_cores() -> int:

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from dgcli.core.errors import UserError
 from dgcli.core.files import digest_of, replacing
 from dgcli.core.messages import counted, first_few
 from dgcli.core.progress import progress
+from dgcli.dataset.images import Unreadable
 from dgcli.dataset.inspection import FILE, describe_file, in_parallel
 from dgcli.dataset.labels import normalized, split_named
 from dgcli.dataset.manifest import Dataset
@@ -73,6 +75,52 @@ def check_unchanged(dataset: Dataset) -> None:
             f"{dataset.root} has changed since {dataset.name} was prepared: {'; '.join(changes)}. "
             f"{_REMEDY}, or undo the change."
         )
+
+
+def watch_for_edits(dataset: Dataset) -> Callable[[], list[str]]:
+    """Gives a function that lists the images edited or removed by then, even if the dataset was prepared again."""
+    if "inventory" not in dataset.provenance:
+        return list
+    files = _read_inventory(dataset)[0]
+    return lambda: sorted(path for paths in _compare(dataset, files) for path in paths)
+
+
+def image_digests(dataset: Dataset, needed: np.ndarray) -> np.ndarray:
+    """Each image's digest as it was prepared. Without an inventory, those in `needed` are hashed now."""
+    if "inventory" in dataset.provenance:
+        return _read_inventory(dataset)[0]["digest"]
+    digests = np.zeros(len(dataset.samples), FILE["digest"])
+
+    def hash_now(index: int) -> None:
+        digests[index] = _describe_image(dataset, index)[2]
+
+    in_parallel(hash_now, needed.tolist(), "Hashing images")
+    return digests
+
+
+def content_digests(dataset: Dataset, needed: np.ndarray) -> np.ndarray:
+    """For each image, the digests by which a copy is known."""
+    return image_digests(dataset, needed)[:, None]
+
+
+@contextmanager
+def unedited(dataset: Dataset, rows: np.ndarray, digests: np.ndarray) -> Iterator[None]:
+    """Around the reading of images, so that nothing is stored under a digest that its file did not have throughout."""
+    before = [_describe_image(dataset, index) for index in rows]
+    yield
+    for index, state in zip(rows, before, strict=True):
+        if state[2].rstrip(b"\0") != digests[index] or _describe_image(dataset, index) != state:
+            raise UserError(
+                f"{dataset.image_path(index)} was edited since {dataset.name} was prepared. "
+                f"{_REMEDY}, or undo the change."
+            )
+
+
+def _describe_image(dataset: Dataset, index: int) -> tuple[int, int, bytes]:
+    try:
+        return describe_file(str(dataset.image_path(index)))
+    except OSError as error:
+        raise Unreadable(dataset.image_path(index), str(error.strerror)) from None
 
 
 def _read_inventory(dataset: Dataset) -> tuple[np.ndarray, set[bytes]]:

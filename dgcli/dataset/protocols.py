@@ -1,7 +1,6 @@
 """How a dataset is used: its splits, its batches, the metric that selects a model, and its table's columns."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -67,8 +66,8 @@ class Protocol:
 
     def divide(self, splitter: Splitter, sources: Sequence[str], targets: Sequence[str]) -> Splits:
         train, validation = splitter.hold_out({name: splitter.rows(name) for name in sources})
-        tests = splitter.unseen({name: splitter.rows(name) for name in targets}, joined(train, validation))
-        return Splits(train, validation, *splitter.hold_out(tests))
+        tests, warnings = splitter.unseen({name: splitter.rows(name) for name in targets}, joined(train, validation))
+        return Splits(train, validation, *splitter.hold_out(tests), warnings)
 
     def groups_per_step(self, compares_groups: bool, groups_per_batch: int) -> int | None:
         """How many groups a batch is drawn from: None for every source, and 1 for all images as one pool."""
@@ -79,7 +78,9 @@ class Protocol:
         set_apart = {name: rows for name in splits.train if len(rows := splitter.test_rows(name))}
         unused = {name: splitter.whole_test(name) for name in dataset.domains if name not in splits.train}
         default = list(splits.test or set_apart or splits.validation)
-        return HeldOut({**set_apart, **unused, **splits.test}, splits.validation, default)
+        others = {name: rows for name, rows in (set_apart | unused).items() if name not in splits.test}
+        others = splitter.unseen(others, joined(splits.train, splits.validation))[0]
+        return HeldOut(others | splits.test, splits.validation, default)
 
     def leaderboard_file(self, split: str, trial: int) -> str | None:
         """The name under which a leaderboard takes the predictions for a split."""
@@ -97,7 +98,10 @@ class GivenSplits(Protocol):
         if not len(joined(validation)):
             train, validation = splitter.hold_out(train)
         tests = {name: splitter.whole_test(name) for name in targets}
-        return Splits(train, validation, splitter.unseen(tests, joined(train, validation)))
+        if len(splitter.dataset.domains) == 1:  # there is no other domain to test on
+            tests = {name: rows for name in sources if len(rows := splitter.test_rows(name))}
+        tests, warnings = splitter.unseen(tests, joined(train, validation))
+        return Splits(train, validation, tests, warnings=warnings)
 
 
 class CubDG(Protocol):
@@ -163,31 +167,6 @@ PROTOCOLS = {"random": Protocol, "given": GivenSplits, "cub-dg": CubDG, "wilds":
 
 def protocol_of(dataset: Dataset) -> Protocol:
     return PROTOCOLS[dataset.protocol](dataset.kind)
-
-
-def make_splits(
-    dataset: Dataset, sources: Sequence[str], targets: Sequence[str], trial: int, fraction: float
-) -> Splits:
-    splits = protocol_of(dataset).divide(Splitter(dataset, trial, fraction), sources, targets)
-    for role, parts in (("training", splits.train), ("test", splits.test)):
-        for name, indices in parts.items():
-            if not len(indices):
-                raise UserError(
-                    f"Domain {name!r} of {dataset.name} has no {role} images. Add some, or choose other domains with "
-                    "--source and --target."
-                )
-    if not splits.train:
-        raise UserError(f"{dataset.name} has no training images. Prepare it again from a complete copy.")
-    if not len(joined(splits.validation)):
-        raise UserError(
-            f"The sources of {dataset.name} leave no validation images at holdout_fraction={fraction}. "
-            "Add images (or groups), or raise it with --set holdout_fraction=0.5."
-        )
-    return replace(splits, validation=_filled(splits.validation), test_holdout=_filled(splits.test_holdout))
-
-
-def _filled(parts: Parts) -> Parts:
-    return {name: indices for name, indices in parts.items() if len(indices)}
 
 
 def _named(names: Sequence[str], dataset: Dataset) -> list[str]:

@@ -18,6 +18,8 @@ class Splits:
     test: Parts
     test_holdout: Parts = field(default_factory=dict)
     """The 20% of each target that DomainBed keeps for the oracle rule."""
+    warnings: list[str] = field(default_factory=list)
+    """What was left out of the test images, and why."""
 
 
 def joined(*parts: Parts) -> np.ndarray:
@@ -68,8 +70,14 @@ class Splitter:
             kept[name], held[name] = rows[~mask], rows[mask]
         return kept, held
 
-    def unseen(self, tests: Parts, seen: np.ndarray) -> Parts:
-        """Test images without those whose group the sources have too."""
+    def unseen(self, tests: Parts, seen: np.ndarray) -> tuple[Parts, list[str]]:
+        """Test images without those whose group the sources have too, and a warning for each part that shrank."""
         if self.group is None:
-            return tests
-        return {name: rows[~np.isin(self.group[rows], self.group[seen])] for name, rows in tests.items()}
+            return tests, []
+        kept = {name: rows[~np.isin(self.group[rows], self.group[seen])] for name, rows in tests.items()}
+        return kept, [
+            f"{len(rows) - len(kept[name]):,} of the {len(rows):,} images of {name} share their group with images "
+            "that the model is trained or selected on. They are left out of the test."
+            for name, rows in tests.items()
+            if len(kept[name]) < len(rows)
+        ]

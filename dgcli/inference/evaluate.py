@@ -11,13 +11,14 @@ from dgcli.core.devices import restoring_torch_state
 from dgcli.core.errors import UserError
 from dgcli.core.files import write_text
 from dgcli.core.log import warn
-from dgcli.core.names import as_names, choose, find
+from dgcli.core.names import as_names, find
 from dgcli.core.paths import StrPath
 from dgcli.core.progress import progress
 from dgcli.data.loader import Inputs
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.protocols import protocol_of
-from dgcli.dataset.splits import Parts, Splitter, joined
+from dgcli.dataset.splits import Parts, joined
+from dgcli.inference.held_out import foreign_parts, own_parts
 from dgcli.inference.metrics import accuracy_by, split_scores
 from dgcli.inference.model import TrainedModel
 from dgcli.inference.outputs import predict_all
@@ -41,6 +42,7 @@ class Evaluation(TypedDict):
     transductive: bool
     domains: dict[str, DomainScores]
     prediction_files: list[str]
+    warnings: list[str]
 
 
 def score_parts(
@@ -82,17 +84,15 @@ def evaluate(
     run, domains = find_run(run), as_names(domains)
     model = TrainedModel(run, device)
     other = open_dataset(os.fspath(dataset)) if dataset else None
-    if other is None or other.fingerprint == run.record.dataset["fingerprint"]:
+    own = other is None or other.fingerprint == run.record.dataset["fingerprint"]
+    if other is None or own:
         data, splits = model.own_data(other)
-        held_out = protocol_of(data).held_out(data, splits)
-        offered = held_out.validation | held_out.test
-        names = [choose(name, offered, f"domain of {data.name}") for name in domains] or held_out.default
-        parts = {name: offered[name] for name in names}
-        kinds = {name: "test" if name in held_out.test else "validation" for name in names}
+        parts, kinds, warnings = own_parts(data, splits, domains)
     else:
         data = other
-        names = [choose(name, data.domains, f"domain of {data.name}") for name in domains] or data.domains
-        parts, kinds = {name: Splitter(data).whole_test(name) for name in names}, dict.fromkeys(names, "all")
+        parts, kinds, warnings = foreign_parts(data, run, domains)
+    for warning in warnings:
+        warn(warning)
     labels = _model_labels(data, model.spec.classes)
     scores, predicted = score_parts(model.network, model.dataset_inputs(data, joined(parts)), data, parts, labels)
     detailed: dict[str, DomainScores] = {}
@@ -103,8 +103,8 @@ def evaluate(
             "split": kinds[name],
             "classes": {model.spec.classes[int(c)]: a for c, a in by_class.items()},
         }
-    files = write_leaderboard_files(run, data, predicted) if data is not other else []
-    tested = {name: part for name, part in scores.items() if kinds[name] != "validation"}
+    files = write_leaderboard_files(run, data, predicted) if own else []
+    tested = {name: part for name, part in scores.items() if kinds[name] in ("test", "all")}
     return {
         "run": str(run.path),
         "dataset": data.name,
@@ -114,6 +114,7 @@ def evaluate(
         "transductive": run.record.transductive,
         "domains": detailed,
         "prediction_files": [str(file) for file in files],
+        "warnings": warnings,
     }
 
 
@@ -126,4 +127,7 @@ def _model_labels(dataset: Dataset, classes: list[str]) -> np.ndarray:
             f"{dataset.name} has classes that the model does not know: {', '.join(unknown[:10])}. "
             f"The model's classes are {', '.join(classes[:20])}. Rename or remove those, and prepare it again."
         )
+    if len(set(matches.values())) < len(matches):
+        alike = [name for name, match in matches.items() if list(matches.values()).count(match) > 1]
+        raise UserError(f"{', '.join(alike)} of {dataset.name} match one class of the model. Merge or rename them.")
     return np.array([classes.index(match or "") for match in matches.values()])[dataset.samples.label]

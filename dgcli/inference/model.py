@@ -13,8 +13,8 @@ from dgcli.core.errors import UserError
 from dgcli.core.log import say
 from dgcli.data.loader import ImageInputs, Inputs
 from dgcli.data.transforms import TransformDraws
+from dgcli.dataset.division import make_splits
 from dgcli.dataset.manifest import Dataset
-from dgcli.dataset.protocols import make_splits
 from dgcli.dataset.splits import Splits
 from dgcli.models.frozen import BACKBONE_FORMAT, FrozenBackbone
 from dgcli.models.predictor import Predictor

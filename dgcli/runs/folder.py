@@ -61,6 +61,10 @@ class RunFolder:
         return self.path / "generator.safetensors"
 
     @property
+    def seen_file(self) -> Path:
+        return self.path / "seen.npy"
+
+    @property
     def checkpoint_file(self) -> Path:
         return self.path / "checkpoint.pt"
 
@@ -121,7 +125,7 @@ class RunFolder:
 
     def drop_weights(self) -> None:
         """Free the disk of a finished run; its results stay."""
-        for file in (self.model_file, self.backbone_file, self.generator_file):
+        for file in (self.model_file, self.backbone_file, self.generator_file, self.seen_file):
             file.unlink(missing_ok=True)
 
 

@@ -9,29 +9,29 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from dgcli.config.recipe import Defaults, Recipe, resolve
+from dgcli.config.recipe import Defaults, Recipe, resolve, stored_value
 from dgcli.config.request import Request
 from dgcli.config.values import FLAGS
 from dgcli.core.errors import UserError
 from dgcli.core.files import digest_of
+from dgcli.core.log import warn
 from dgcli.core.names import slug
 from dgcli.core.paths import runs_dir
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.protocols import protocol_of
 from dgcli.runs.folder import RECORD, RunFolder
-from dgcli.runs.records import DatasetInfo, InitialWeights, RunRecord
+from dgcli.runs.records import DatasetInfo, InitialWeights, Purpose, RunRecord
 
 _LIBRARIES = ("dgcli", "torch", "numpy", "pillow", "timm", "transformers", "open_clip_torch")
 
 
 def locate(request: Request, dataset: Dataset, defaults: Defaults, out: Path | None) -> tuple[RunFolder, Recipe]:
     """The same command always leads to the same folder, also on a machine with other defaults."""
-    run = RunFolder(out) if out else _begun_by(request, dataset)
-    if run is None:
-        recipe = resolve(request, dataset, defaults)
-        run = RunFolder(_default_folder(recipe, dataset))
-        if not run.record_file.exists():
+    for run in [] if out else _begun_by(request, dataset):
+        recipe = resolve(request, dataset, defaults_of(run.record, request))
+        if run.record.could_have_code(recipe.code):
             return run, recipe
+    run = RunFolder(out or _default_folder(resolve(request, dataset, defaults), dataset))
     return run, resolve(request, dataset, defaults_of(run.record, request) if run.record_file.exists() else defaults)
 
 
@@ -42,7 +42,9 @@ def defaults_of(record: RunRecord, request: Request) -> Defaults:
     return Defaults(record.preset, record.settings["precision"], algo, values)
 
 
-def new_record(recipe: Recipe, dataset: Dataset, weights: InitialWeights, machine: dict[str, Any]) -> RunRecord:
+def new_record(
+    recipe: Recipe, dataset: Dataset, weights: InitialWeights, machine: dict[str, Any], purpose: Purpose
+) -> RunRecord:
     info = DatasetInfo(
         name=dataset.name,
         kind=dataset.kind,
@@ -70,6 +72,8 @@ def new_record(recipe: Recipe, dataset: Dataset, weights: InitialWeights, machin
         command=rerun_command(recipe, dataset),
         weights=weights,
         environment=machine | _versions(),
+        purpose=purpose,
+        code=recipe.code,
     )
 
 
@@ -105,30 +109,40 @@ def rerun_command(recipe: Recipe, dataset: Dataset) -> str:
 def _default_folder(recipe: Recipe, dataset: Dataset) -> Path:
     request = recipe.request
     asked = [recipe.preset if request.preset else None, recipe.overrides, recipe.sources, recipe.targets, recipe.seed]
+    asked += [recipe.code] if recipe.code else []
     mark = digest_of([dataset.fingerprint, recipe.algorithm, request.draw, request.track_target, *asked])[:6]
     domains = f"from-{recipe.sources[0]}" if len(recipe.sources) == 1 else "+".join(recipe.targets) or "all"
     return runs_dir() / f"{slug(dataset.name)}-{slug(recipe.algorithm)}-{slug(domains)}-t{request.trial}-{mark}"
 
 
-def _begun_by(request: Request, dataset: Dataset) -> RunFolder | None:
+def _begun_by(request: Request, dataset: Dataset) -> list[RunFolder]:
+    begun = []
     for file in sorted(runs_dir().glob(f"{slug(dataset.name)}-*-t{request.trial}-??????/{RECORD}")):
         run = RunFolder(file.parent)
         with suppress(UserError):  # another run's damage is no reason to stop this one
             if run.record.request == request and run.record.dataset["fingerprint"] == dataset.fingerprint:
-                return run
-    return None
+                begun.append(run)
+    return begun
 
 
 def check_same(run: RunFolder, recipe: Recipe, dataset: Dataset) -> None:
-    stored, asked = _comparable(run.record), _comparable(new_record(recipe, dataset, run.record.weights, {}))
+    record = run.record
+    stored, asked = _comparable(record), _comparable(new_record(recipe, dataset, record.weights, {}, "result"))
     # A setting that only a later release knows is no difference: its default keeps the old behaviour.
     differences = [
-        f"{key} is {stored[key]!r} there and {asked[key]!r} here"
-        for key in stored
-        if key in asked and stored[key] != asked[key]
+        f"{key} is {there!r} there and {here!r} here"
+        for key, here in asked.items()
+        if (there := stored_value(stored, key, here)) != here
     ]
+    if not record.could_have_code(recipe.code) and record.algorithm == recipe.algorithm:
+        changed = {name for name, _ in record.code.items() ^ recipe.code.items()}
+        differences.append(f"{' and '.join(sorted(changed))} has been edited since")
     if differences:
         raise UserError(f"{run.path} holds another run: {'; '.join(differences)}. Choose another --out.")
+    if shared := [name for name in recipe.hparams if "." in name and name not in record.hparams]:
+        warn(f"{run.path} began with one value for {' and '.join(shared)}. To give each its own, choose another --out.")
+    if record.code != recipe.code:
+        warn(f"{run.path} did not record the code of {', '.join(recipe.code)}. After an edit, choose another --out.")
 
 
 def _comparable(record: RunRecord) -> dict[str, Any]:

@@ -76,6 +76,10 @@ class RunRecord(Record):
     code: dict[str, str] = {}
     """A digest for each method that is not as dgcli ships it."""
 
+    def could_have_code(self, code: dict[str, str]) -> bool:
+        """dgcli 0.1 did not record the code."""
+        return "code" not in self.model_fields_set or self.code == code
+
     def typed_settings(self) -> Settings:
         return build(Settings, self.settings)
 

@@ -15,6 +15,7 @@ from dgcli.core.names import find, slug
 from dgcli.core.paths import data_dir
 from dgcli.dataset import manifest
 from dgcli.dataset.manifest import Dataset
+from dgcli.runs.folder import runs_under
 from dgcli.sweep.spec import Variant
 from dgcli.sweep.splits import Split, splits_of
 
@@ -40,7 +41,7 @@ class Jobs(NamedTuple):
     """By the name that requests use."""
 
 
-def list_jobs(variants: list[Variant], selection: str, default_preset: Callable[[Dataset], str]) -> Jobs:
+def list_jobs(variants: list[Variant], selection: str, default_preset: Callable[[Dataset], str], sweep: Path) -> Jobs:
     """A row's trial finishes before the next begins, so that early results are whole and losers are known early."""
     located = _locate([name for variant in variants for name in variant.dataset or [""]])
     datasets = {name: manifest.load(folder) for name, folder in dict(located.values()).items()}
@@ -57,7 +58,7 @@ def list_jobs(variants: list[Variant], selection: str, default_preset: Callable[
             )
             splits = splits_of(variant, dataset, selection, all_domains)
             for request in _rows(variant, base):
-                firsts = [_checked(request, dataset, split, variant) for split in splits]
+                firsts = [_checked(request, dataset, split, variant, sweep) for split in splits]
                 for job in _repeated(firsts, variant):
                     jobs.setdefault(job.folder, job)
     return Jobs(sorted(jobs.values(), key=lambda job: (job.request.dataset, job.request.trial)), datasets)
@@ -87,7 +88,7 @@ def _rows(variant: Variant, base: Request) -> Iterator[Request]:
             yield replace(base, algo=algo, overrides=dict(zip(grid, values, strict=True)))
 
 
-def _checked(request: Request, dataset: Dataset, split: Split, variant: Variant) -> Job:
+def _checked(request: Request, dataset: Dataset, split: Split, variant: Variant, sweep: Path) -> Job:
     request = replace(request, targets=split.targets, sources=split.sources)
     defaults = Defaults(request.preset or "")
     try:
@@ -98,8 +99,16 @@ def _checked(request: Request, dataset: Dataset, split: Split, variant: Variant)
         held_out = f" without {' and '.join(split.targets)}" if split.targets else ""
         raise UserError(f"{request.algo} on {dataset.name}{held_out}: {error}") from None
     row = f"{slug(dataset.name)}/{_row_name(recipe.algorithm, recipe.preset, recipe.overrides, request.seed)}"
+    if recipe.code and not _was_begun_with(recipe.code, sweep / row):
+        row += f"-code-{digest_of(recipe.code)[:8]}"
     pair = len(split.targets) == 2 and not split.sources
     return Job(row, split.folder(dataset.domains), request, recipe.settings.frozen, pair)
+
+
+def _was_begun_with(code: dict[str, str], row: Path) -> bool:
+    """dgcli 0.1 put no mark of the code in a row's name."""
+    runs = list(runs_under(row))
+    return bool(runs) and all(run.record.could_have_code(code) for run in runs)
 
 
 def _row_name(algorithm: str, preset: str, fixed: dict[str, Any], seed: int | None) -> str:

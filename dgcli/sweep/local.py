@@ -16,7 +16,7 @@ import psutil
 
 from dgcli.core.errors import UserError
 from dgcli.core.log import say
-from dgcli.core.process import usable_cores
+from dgcli.core.process import thread_limit, usable_cores
 from dgcli.sweep.status import Status
 from dgcli.sweep.tasks import Task
 from dgcli.sweep.worker import Slot, serve
@@ -56,16 +56,17 @@ class Local:
 
     def slots(self, frozen: bool) -> list[Slot]:
         """CPU results can depend on the thread count, so it never depends on how many jobs are left."""
-        cores = usable_cores()
+        cores, limit = usable_cores(), thread_limit()
         if self.gpu:
             devices = self.devices * (self.parallel or 1)
             share = max(cores // len(devices), 1)
-            return [Slot(device, share, min(share, _MOST_LOADERS)) for device in devices]
+            return [Slot(device, min(share, limit or share), min(share, _MOST_LOADERS)) for device in devices]
         if frozen:  # a small head gains nothing from a second thread
             affordable = max(psutil.virtual_memory().total // _WORKER_BYTES, 1)
-            return [Slot("cpu", 1, 0)] * (self.parallel or min(cores, affordable))
+            return [Slot("cpu", 1, limit or 0)] * (self.parallel or min(cores, affordable))
         count = self.parallel or 1
-        return [Slot("cpu", max(cores // count, 1), None if count == 1 else 0)] * count
+        share = min(max(cores // count, 1), limit or cores)
+        return [Slot("cpu", share, 0)] * count if count > 1 else [Slot("cpu", None, None)]
 
     def execute(self, folder: Path, tasks: list[Task], status: Status, *, frozen: bool) -> None:
         slots = self.slots(frozen)[: len(tasks)]

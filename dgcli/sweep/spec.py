@@ -13,9 +13,19 @@ def _as_list(value: Any) -> Any:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
+def _dotted(table: Any) -> Any:
+    """TOML reads the key `dann.lambda` as a table inside a table."""
+    if not isinstance(table, dict):
+        return table
+    nested = {key: value for key, value in table.items() if isinstance(value, dict)}
+    flat = {key: value for key, value in table.items() if key not in nested}
+    return flat | {f"{method}.{key}": value for method, own in nested.items() for key, value in own.items()}
+
+
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 Count = Annotated[StrictInt, Field(ge=1)]
 Value = StrictBool | StrictInt | float | str | list[StrictInt | float | str]
+Values = Annotated[list[Value], BeforeValidator(_as_list), Field(min_length=1)]
 
 
 class Variant(BaseModel):
@@ -29,7 +39,7 @@ class Variant(BaseModel):
     source: Names = []
     single_source: StrictBool | None = None
     preset: str | None = None
-    backbone: str | None = None
+    backbone: str | list[str] | None = None
     frozen: StrictBool | None = None
     steps: Count | None = None
     image_size: Count | None = None
@@ -37,15 +47,15 @@ class Variant(BaseModel):
     seed: StrictInt | None = None
     draws: Count | None = None
     trials: Count | None = None
-    set: dict[str, Value] = {}
-    grid: dict[str, Annotated[list[Value], BeforeValidator(_as_list), Field(min_length=1)]] = {}
+    set: Annotated[dict[str, Value], BeforeValidator(_dotted)] = {}
+    grid: Annotated[dict[str, Values], BeforeValidator(_dotted)] = {}
 
     def given(self) -> dict[str, Any]:
         return {key: value for key, value in self if value is not None and value != [] and value != {}}
 
     def choices(self) -> dict[str, list[Any]]:
         """The values to try for each setting or hyper-parameter: one if it is fixed, several for a grid."""
-        flags = [(key, [value]) for key, value in self.given().items() if key in FLAGS]
+        flags = [(key, v if isinstance(v, list) else [v]) for key, v in self.given().items() if key in FLAGS]
         choices: dict[str, list[Any]] = {}
         for key, values in (*flags, *((key, [value]) for key, value in self.set.items()), *self.grid.items()):
             if any(fold(key) == fold(other) for other in choices):

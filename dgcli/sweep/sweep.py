@@ -73,7 +73,7 @@ def run_sweep(
             presets[dataset.name] = default_preset(dataset.kind, executor.gpu)
         return presets[dataset.name]
 
-    jobs, datasets = list_jobs(variants_of(base, flags), selection, preset_for)
+    jobs, datasets = list_jobs(variants_of(base, flags), selection, preset_for, folder)
     outcome = Outcome(folder, selection, jobs)
     unfinished = _unfinished_jobs(outcome, datasets)
     _announce(outcome, len(unfinished))
@@ -143,7 +143,12 @@ def _distinct(contests: dict[str, Contest]) -> list[Contest]:
 
 
 def _train(outcome: Outcome, unfinished: list[Job], executor: Executor, contests: dict[str, Contest]) -> None:
-    tasks = [Task(outcome.folder, job.folder, job.request, contests.get(job.folder)) for job in unfinished]
+    tasks = [
+        Task(
+            outcome.folder, job.folder, job.request, contests.get(job.folder), "leave-one-out" if job.pair else "result"
+        )
+        for job in unfinished
+    ]
     _execute(outcome, tasks, executor)
     outcome.done |= {task.job for task in tasks if task.name not in outcome.failures}
     for contest in _distinct(contests):  # a job can be killed between its end and its pruning

@@ -10,6 +10,7 @@ from dgcli.core.errors import DgcliError
 from dgcli.core.files import Busy, digest_of, write_text
 from dgcli.core.space import DISK_FULL, describe_full_disk
 from dgcli.runs.folder import RunFolder
+from dgcli.runs.records import Purpose
 from dgcli.sweep.pruning import Contest
 
 Progress = Callable[[int, int], None]
@@ -22,6 +23,7 @@ class Task:
     request: Request | None
     """What to train, or None to explain the finished run."""
     contest: Contest | None = None
+    purpose: Purpose = "result"
 
     @property
     def name(self) -> str:
@@ -75,8 +77,8 @@ class Task:
             if not self.has_ended():
                 explain_run(self.run, device=device)
             return
-        from dgcli.training.train import train
+        from dgcli.training.train import train_for
 
-        train(self.request, out=self.run.path, device=device, workers=loaders, on_progress=on_progress)
+        train_for(self.purpose, self.request, self.run.path, device, loaders, on_progress)
         if self.contest:
             self.contest.prune()

@@ -4,7 +4,6 @@ import contextlib
 import io
 import multiprocessing
 import os
-import signal
 import threading
 import time
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from rich.text import Text
 
 from dgcli.core.files import Busy
 from dgcli.core.log import console, keep_to_console
-from dgcli.core.process import keep_freed_memory
+from dgcli.core.process import keep_freed_memory, stop_as_on_ctrl_c
 
 _PROGRESS_SECONDS = 0.25
 
@@ -25,23 +24,26 @@ class Slot:
     """A worker's share of the machine."""
 
     device: str
-    threads: int
+    threads: int | None
+    """None leaves as many as a lone `train` has."""
     loaders: int | None
 
 
 def serve(pipe: Connection, slot: Slot) -> None:
     """Answers each task with any number of `step` and `note` messages, then `ended`, `busy` or `unrecorded`."""
-    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(slot.threads)
+    if slot.threads:
+        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(slot.threads)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     sender = _Sender(pipe)
     console.file = cast(IO[str], sender)
     keep_to_console()
     keep_freed_memory()
     with contextlib.suppress(KeyboardInterrupt, EOFError, ConnectionError):
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # which makes training save its place
+        stop_as_on_ctrl_c()
         import torch
 
-        torch.set_num_threads(slot.threads)
+        if slot.threads:
+            torch.set_num_threads(slot.threads)
         while True:
             task = pipe.recv()
             try:

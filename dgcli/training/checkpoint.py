@@ -15,6 +15,7 @@ import torch
 
 from dgcli.core.errors import UserError
 from dgcli.core.files import replacing
+from dgcli.core.process import STOP_SIGNALS
 
 _VERSION = 1
 _SECONDS = 120.0
@@ -71,7 +72,7 @@ class Checkpoints:
 
 @contextmanager
 def deferring_interrupts() -> Iterator[threading.Event]:
-    """Ctrl-C and SIGTERM only set the event, so that a step can end and be saved. A second Ctrl-C stops at once."""
+    """A signal to stop only sets the event, so that a step can end and be saved. A second Ctrl-C stops at once."""
     asked = threading.Event()
 
     def handle(number: int, frame: object) -> None:
@@ -80,7 +81,7 @@ def deferring_interrupts() -> Iterator[threading.Event]:
         asked.set()
 
     in_main_thread = threading.current_thread() is threading.main_thread()
-    ours = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) is signal.default_int_handler]
+    ours = [n for n in (signal.SIGINT, *STOP_SIGNALS) if signal.getsignal(n) is signal.default_int_handler]
     try:
         for number in ours if in_main_thread else []:
             signal.signal(number, handle)

@@ -11,18 +11,20 @@ import torch
 from pydantic import BaseModel, ConfigDict
 
 from dgcli.algorithms.base import Batch, LoggedValues
+from dgcli.config import no_effect
 from dgcli.config.settings import Settings
 from dgcli.core.devices import seed_torch
-from dgcli.core.errors import DgcliError
+from dgcli.core.errors import DgcliError, UserError
 from dgcli.core.log import say
 from dgcli.core.seeds import seed_hash, seeded_rng
 from dgcli.data.sampling import steps_per_epoch
 from dgcli.dataset.splits import joined
 from dgcli.models.tensors import Weights, snapshot
 from dgcli.runs.folder import RunFolder
-from dgcli.runs.records import LogLine, Validation
+from dgcli.runs.records import LogLine
 from dgcli.training.checkpoint import Checkpoints, deferring_interrupts
 from dgcli.training.listeners import Listener
+from dgcli.training.results import Selection
 from dgcli.training.setup import TrainingSetup
 from dgcli.training.validation import Validator
 
@@ -31,6 +33,10 @@ _DECAY = 0.96
 
 
 class Diverged(DgcliError):
+    pass
+
+
+class UnfitBatch(UserError):
     pass
 
 
@@ -72,8 +78,8 @@ class Loop:
         batch = setup.recipe.per_domain * (setup.recipe.domains_per_step or len(setup.splits.train))
         self._epoch_steps = steps_per_epoch(len(joined(setup.splits.train)), batch)
 
-    def fit(self) -> tuple[int, Validation]:
-        """Train to the end, and leave the selected weights in the network. Returns their step and figures."""
+    def fit(self) -> Selection:
+        """Train to the end, and leave the selected weights in the network."""
         self._resume()
         steps, first = self.settings.steps, self.learner.updates
         self._clock = time.monotonic()
@@ -86,21 +92,32 @@ class Loop:
                 self._update(step, batch)
                 if self._evaluates_after(step):
                     self._evaluate(step)
-                if self.checkpoints.due or interrupted.is_set():
+                if self.checkpoints.due:
                     self._save()
                 if interrupted.is_set():
-                    say(f"Stopped and saved after step {step}. The same command resumes from there.")
-                    raise KeyboardInterrupt
+                    break
                 for listener in self.listeners:
                     listener.on_step(step + 1, steps)
                 if self.state.stopped:
                     break
+            self._save()  # after the last step too, since scoring the target can take long
+        if interrupted.is_set():
+            say(f"Stopped and saved after step {self.learner.updates - 1}. The same command resumes from there.")
+            raise KeyboardInterrupt
         return self._select()
 
     def _update(self, step: int, batch: Batch) -> None:
         seed_torch(seed_hash(self.setup.recipe.seed, step), self.setup.device)
         self.learner.optimization.scale_learning_rates(learning_rate_factor(self.settings, step, self._epoch_steps))
-        self._reports.append(self.learner.update(batch))
+        try:
+            self._reports.append(self.learner.update(batch))
+        except ValueError as error:
+            if step or "more than 1 value per channel" not in str(error):
+                raise
+            raise UnfitBatch(
+                f"{self.setup.recipe.label} would give batch norm a single value, which has no variance. "
+                "Raise --batch-size or --image-size."
+            ) from None
         if len(self._reports) == _CHECK_EVERY:
             self._collect_losses()
 
@@ -111,22 +128,26 @@ class Loop:
 
     def _collect_losses(self) -> None:
         """The only place where training waits for the device."""
-        series = defaultdict(list)
-        for report in self._reports:
+        first = self.learner.updates - len(self._reports)
+        series: dict[str, dict[int, torch.Tensor]] = defaultdict(dict)
+        for step, report in enumerate(self._reports, first):
             for name, value in report.items():
-                series[name].append(value.float())
-        self._reports = []
-        for name, tensors in series.items():
-            values = torch.stack(tensors).tolist()
-            self._check_finite(f"The loss {name!r}", values)
+                series[name][step] = value.float()
+        self._reports, bad = [], []
+        for name, by_step in series.items():
+            values = torch.stack(list(by_step.values())).tolist()
+            bad += [(s, name == "loss", name, v) for s, v in zip(by_step, values, strict=True) if not math.isfinite(v)]
             self.state.losses.setdefault(name, []).extend(values)
+        if bad:  # the first to go, and a term before the sum that it spoils
+            step, _, name, value = min(bad, key=lambda entry: entry[:2])
+            raise self._diverged(f"The loss {name!r}", value, step)
 
-    def _check_finite(self, what: str, values: list[float]) -> None:
-        if bad := [value for value in values if not math.isfinite(value)]:
-            raise Diverged(
-                f"{what} became {bad[0]} by step {self.learner.updates - 1}. Lower lr (now "
-                f"{self.setup.recipe.hparams['lr']:g}) or the method's weight, or try --set precision=float32."
-            )
+    def _diverged(self, what: str, value: float, step: int) -> Diverged:
+        remedy = f"Lower lr (now {self.setup.recipe.hparams['lr']:g}) or the method's weight"
+        if step == 0 and what != "The validation loss":
+            remedy = "That is before any update, so check how the term is computed and its hyper-parameters"
+        half = ", or try --set precision=float32" if self.setup.network.precision != "float32" else ""
+        return Diverged(f"{what} became {value} at step {step}. {remedy}{half}.")
 
     def _evaluate(self, step: int) -> None:
         self._collect_losses()
@@ -136,7 +157,8 @@ class Loop:
         plain = not augmented or (average and average.plain_validation)
         rng = None if plain else seeded_rng(setup.recipe.seed, "validation", step)
         validation = self.validator.validate(network, setup.splits.validation, rng)
-        self._check_finite("The validation loss", [validation.validation_loss])
+        if not math.isfinite(validation.validation_loss):
+            raise self._diverged("The validation loss", validation.validation_loss, step)
         losses = {name: math.fsum(values) / len(values) for name, values in sorted(state.losses.items())}
         targets = {"test": setup.splits.test, "test_holdout": setup.splits.test_holdout}
         tracked: dict[str, Any] = {
@@ -151,14 +173,18 @@ class Loop:
             state.best, state.best_weights = line, snapshot(network.state_dict())
         state.stopped = bool(average and average.after_evaluation(line.validation_loss))
 
-    def _select(self) -> tuple[int, Validation]:
+    def _select(self) -> Selection:
         setup, average, state = self.setup, self.learner.average, self.state
         seed_torch(setup.recipe.seed, setup.device)
-        if average and average.conclude(setup.training_images):
-            return state.log[-1].step, self.validator.validate(setup.network, setup.splits.validation)
-        assert state.best and state.best_weights, "the last step is always evaluated"
-        setup.network.load_state_dict(state.best_weights)
-        return state.best.step, state.best
+        averaged = bool(average and average.conclude(setup.training_images))
+        if averaged:
+            step, validation = state.log[-1].step, self.validator.validate(setup.network, setup.splits.validation)
+        else:
+            assert state.best and state.best_weights, "the last step is always evaluated"
+            setup.network.load_state_dict(state.best_weights)
+            step, validation = state.best.step, state.best
+        warnings = no_effect.after_selection(setup.recipe, step)
+        return Selection(step, validation, averaged, [*warnings, *self.learner.warnings()])
 
     def elapsed(self) -> float:
         now = time.monotonic()

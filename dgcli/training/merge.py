@@ -23,8 +23,8 @@ from dgcli.inference.model import TrainedModel
 from dgcli.models.network import Network, SideBySide
 from dgcli.runs.folder import RunFolder, find_run, runs_under
 from dgcli.runs.public import TrainResult, outcome
-from dgcli.runs.records import RUN_FORMAT, Merged, Result, RunRecord
-from dgcli.training.results import conclude
+from dgcli.runs.records import RESULT_FORMAT, RUN_FORMAT, Merged, Result, RunRecord
+from dgcli.training.results import Selection, conclude, reading_images
 from dgcli.training.validation import Validator
 
 LABELS = {"diwa": "DiWA", "diwa-restricted": "DiWA-restricted", "eoa": "EoA"}
@@ -78,8 +78,13 @@ def _merge(runs: list[RunFolder], method: str, out: StrPath | None, device: str)
             RUN_FORMAT.write(merged.record_file, _record(runs, kept, method, mark))
             if first.backbone:
                 first.backbone.share(merged.backbone_file)
-            validation = validator.validate(network, splits.validation)
-            conclude(merged, network, first.spec, validator, splits, None, validation, time.monotonic() - started)
+            ended = [end for run in kept if isinstance(end := run.result(), Result)]
+            warnings = list(dict.fromkeys(warning for result in ended for warning in result.warnings))
+            with reading_images(merged, dataset, splits):
+                selection = Selection(None, validator.validate(network, splits.validation))
+                seconds = time.monotonic() - started
+                result = conclude(merged, network, first.spec, validator, splits, selection, seconds, warnings)
+            RESULT_FORMAT.write(merged.result_file, result)
     assert merged.record.merged
     return {**outcome(merged), "members": merged.record.merged["kept"]}
 
@@ -177,6 +182,8 @@ def _record(runs: Sequence[RunFolder], kept: Sequence[RunFolder], method: str, m
         "algorithm": f"{method}({', '.join(sorted({record.algorithm for record in records}))})",
         "algorithm_label": f"{LABELS[method]}({', '.join(sorted({record.algorithm_label for record in records}))})",
         "draw": 0,
+        "purpose": "result",
+        "code": {name: digest for record in records for name, digest in record.code.items()},
         "overrides": {**shared, "members": len(runs)},  # so that a larger merge gets a row of its own
         "request": replace(first.request, track_target=False),
         "command": shlex.join(["dgcli", "merge", *(str(run.path) for run in runs), "--method", method]),

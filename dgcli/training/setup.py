@@ -9,7 +9,6 @@ from torch import Tensor
 
 from dgcli.algorithms.base import Batch
 from dgcli.algorithms.draws import Draws
-from dgcli.algorithms.hparams import build
 from dgcli.algorithms.learner import Learner
 from dgcli.algorithms.sources import Sources
 from dgcli.config.recipe import Recipe
@@ -21,8 +20,8 @@ from dgcli.data.augment import upload
 from dgcli.data.loader import CachedImageInputs, ImageInputs, Inputs
 from dgcli.data.sampling import DomainSampler, EpochSampler, Sampler
 from dgcli.data.transforms import Preprocessing
+from dgcli.dataset.division import make_splits
 from dgcli.dataset.manifest import Dataset
-from dgcli.dataset.protocols import make_splits
 from dgcli.dataset.splits import joined
 from dgcli.models.backbone_names import backbone_parts
 from dgcli.models.backbones import load_backbone
@@ -121,7 +120,7 @@ class TrainingSetup:
             unit_features=settings.head_init == "class-names",
         )
         for method in recipe.methods:
-            changes = method.architecture(build(method.Hparams, recipe.hparams), recipe.per_domain)
+            changes = method.architecture(method.hparams_from(recipe.hparams), recipe.per_domain)
             architecture = replace(architecture, **changes)
         return architecture
 

@@ -6,26 +6,26 @@ from pathlib import Path
 
 import torch
 
+from dgcli.config import no_effect
 from dgcli.config.recipe import Defaults, Recipe, default_preset
 from dgcli.config.request import Request
 from dgcli.core import devices
 from dgcli.core.errors import DgcliError, UserError
 from dgcli.core.files import remove_partials
-from dgcli.core.log import say
+from dgcli.core.log import say, warn
 from dgcli.core.paths import StrPath
 from dgcli.dataset.manifest import Dataset
 from dgcli.runs import identity
 from dgcli.runs.datasets import open_dataset
 from dgcli.runs.folder import RunFolder
 from dgcli.runs.public import TrainResult, outcome
-from dgcli.runs.records import RESULT_FORMAT, RUN_FORMAT, Failure, InitialWeights
+from dgcli.runs.records import RESULT_FORMAT, RUN_FORMAT, Failure, InitialWeights, Purpose, Result
 from dgcli.training.listeners import JsonLinesLog, Listener, ProgressBar, StepCallback
-from dgcli.training.loop import Diverged, Loop
-from dgcli.training.results import conclude
+from dgcli.training.loop import Diverged, Loop, UnfitBatch
+from dgcli.training.results import conclude, reading_images
 from dgcli.training.setup import TrainingSetup
 
 
-@devices.restoring_torch_state()
 def train(
     request: Request | None = None,
     *,
@@ -39,9 +39,21 @@ def train(
     The same request again resumes an unfinished run, and reports a finished one. `out` is the run's folder, `workers`
     the number of threads that load images, and `on_progress(done, steps)` is called after each step.
     """
+    return train_for("result", request or Request(), out, device, workers, on_progress)
+
+
+@devices.restoring_torch_state()
+def train_for(
+    purpose: Purpose,
+    request: Request,
+    out: StrPath | None,
+    device: str,
+    workers: int | None,
+    on_progress: Callable[[int, int], object] | None,
+) -> TrainResult:
     if workers is not None and workers < 0:
         raise UserError(f"--workers cannot be negative, as {workers} is.")
-    request, where = request or Request(), devices.choose_device(device)
+    where = devices.choose_device(device)
     dataset = open_dataset(request.dataset)
     defaults = Defaults(default_preset(dataset.kind, gpu=where.type != "cpu"), devices.fastest_precision(where))
     if out:
@@ -55,9 +67,11 @@ def train(
             remove_partials(run.path)
             listeners = [JsonLinesLog(run), ProgressBar(), *([StepCallback(on_progress)] if on_progress else [])]
             with devices.explaining_memory_errors():
-                _execute(TrainingSetup(recipe, dataset, where, workers), run, listeners)
+                _execute(TrainingSetup(recipe, dataset, where, workers), run, listeners, purpose)
         else:
             say("This run has already ended.")
+            for warning in outcome(run).get("warnings", []):
+                warn(warning)
         run.checkpoint_file.unlink(missing_ok=True)
     if isinstance(result := run.result(), Failure):
         raise DgcliError(f"{run.path} failed: {result.error}")
@@ -76,22 +90,37 @@ def _announce(recipe: Recipe, dataset: Dataset, device: torch.device, run: RunFo
     say(f"Run: {run.path}")
 
 
-def _execute(setup: TrainingSetup, run: RunFolder, listeners: list[Listener]) -> None:
+def _execute(setup: TrainingSetup, run: RunFolder, listeners: list[Listener], purpose: Purpose) -> None:
     spec = setup.spec
     weights = InitialWeights(name=spec.backbone.name, digest=spec.backbone_digest, head=setup.head_digest)
     if not run.record_file.exists():
         machine = {"device": devices.describe(setup.device), "threads": torch.get_num_threads()}
-        RUN_FORMAT.write(run.record_file, identity.new_record(setup.recipe, setup.dataset, weights, machine))
+        RUN_FORMAT.write(run.record_file, identity.new_record(setup.recipe, setup.dataset, weights, machine, purpose))
     elif setup.recipe.settings.pretrained and run.record.weights["digest"] != weights["digest"]:
         raise UserError(f"The weights of {weights['name']} have changed since {run.path} began. Choose another --out.")
+    early = [*no_effect.before_training(setup.recipe), *setup.splits.warnings]
+    for warning in early:
+        warn(warning)
+    try:
+        with reading_images(run, setup.dataset, setup.splits):
+            result = _fit_and_score(setup, run, listeners, early)
+    except UnfitBatch:
+        for file in (run.record_file, run.log_file, run.seen_file):  # it can never run, so it is not left unfinished
+            file.unlink()
+        raise
+    RESULT_FORMAT.write(run.result_file, result)
+
+
+def _fit_and_score(
+    setup: TrainingSetup, run: RunFolder, listeners: list[Listener], warnings: list[str]
+) -> Result | Failure:
     loop = Loop(setup, run, listeners)
     try:
         # An adapter's steps are too small to share out: more threads only wait, and on a busy machine for long.
         with devices.one_core_per_call() if setup.frozen else nullcontext():
-            step, validation = loop.fit()
+            selection = loop.fit()
     except Diverged as error:
-        RESULT_FORMAT.write(run.result_file, Failure(status="failed", error=str(error), seconds=loop.elapsed()))
-        return
+        return Failure(status="failed", error=str(error), seconds=loop.elapsed())
     if setup.frozen:
         setup.frozen.share(run.backbone_file)
-    conclude(run, setup.network, spec, loop.validator, setup.splits, step, validation, loop.elapsed())
+    return conclude(run, setup.network, setup.spec, loop.validator, setup.splits, selection, loop.elapsed(), warnings)

@@ -8,9 +8,9 @@ import pytest
 from dgcli.algorithms import registry
 from dgcli.cli.main import COMMANDS
 from dgcli.config import presets
+from dgcli.config.names import SettingNames
 from dgcli.config.recipe import default_preset
 from dgcli.config.request import Request
-from dgcli.config.values import all_fields
 from dgcli.core.files import locked
 from tests.support.cli import command_line, dgcli, dgcli_process
 from tests.support.learners import listed_dataset, resolve_for_gpu
@@ -119,7 +119,7 @@ def sections(section, methods=()):
 @pytest.mark.parametrize("name", presets.presets())
 def test_every_value_in_a_preset_is_a_valid_setting(name):
     for section, methods in sections(presets.presets()[name]):
-        fields = all_fields(methods)
+        fields = SettingNames.of(methods).fields
         for key, value in presets.values_of(section).items():
             assert fields[key].parse(value) == value
         assert set(presets.searches_of(section)) <= set(fields)

@@ -16,9 +16,10 @@ import psutil
 import pytest
 
 from dgcli.dataset.manifest import load
+from dgcli.training.checkpoint import Checkpoints
 from tests.support.cli import command_line, dgcli, dgcli_process
 from tests.support.sweeps import outcomes, running, wait_until
-from tests.support.toy import FINE_TUNE, FROZEN, toy_folder
+from tests.support.toy import FINE_TUNE, FROZEN, toy_dataset, toy_folder
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
@@ -162,3 +163,18 @@ def test_a_full_disk_is_named_and_the_same_command_then_finishes(command, limit,
         assert "The disk is full" in dgcli_process(*arguments, status=1, preexec_fn=small_disk).err
         dgcli(*arguments)
         assert found(command) == expected
+
+
+def test_a_closed_terminal_saves_the_run():
+    toy_dataset(per_class=5)
+    command = command_line("train", *FROZEN, "--steps", 10**7, "--device", "cpu", "--out", "run")
+    with subprocess.Popen(
+        command, stderr=subprocess.DEVNULL, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    ) as process:
+        try:
+            wait_until(lambda: Path("run/log.jsonl").exists() and Path("run/log.jsonl").stat().st_size)
+            process.send_signal(signal.SIGHUP)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
+    assert Checkpoints(Path("run/checkpoint.pt")).load()["learner"]["updates"] > 0

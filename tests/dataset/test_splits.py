@@ -6,7 +6,7 @@ import pytest
 from dgcli.core.errors import UserError
 from dgcli.core.seeds import seed_hash
 from dgcli.data.sampling import DomainSampler, EpochSampler
-from dgcli.dataset.protocols import make_splits
+from dgcli.dataset.division import divide
 from dgcli.dataset.splits import in_and_out, joined
 from tests.support.golden import golden
 from tests.support.learners import listed_dataset
@@ -30,7 +30,7 @@ def test_golden_seeds_and_splits():
 def test_a_domain_is_split_by_its_place_among_all_domains_whatever_is_held_out():
     dataset = listed_dataset(np.zeros((3, 50), int))
     inside, outside = in_and_out(50, 4, 2, 0.2)
-    as_source, as_target = make_splits(dataset, ["d2"], ["d0"], 4, 0.2), make_splits(dataset, ["d1"], ["d2"], 4, 0.2)
+    as_source, as_target = divide(dataset, ["d2"], ["d0"], 4, 0.2), divide(dataset, ["d1"], ["d2"], 4, 0.2)
     assert as_source.train["d2"].tolist() == as_target.test["d2"].tolist() == (inside + 100).tolist()
     assert as_source.validation["d2"].tolist() == as_target.test_holdout["d2"].tolist() == (outside + 100).tolist()
 
@@ -41,7 +41,7 @@ def test_a_domain_is_split_by_its_place_among_all_domains_whatever_is_held_out()
 )
 def test_cub_sources_never_show_the_same_photo(sources, groups):
     dataset = listed_dataset(np.zeros((4, 7), int), protocol="cub-dg", split=CUB_SPLITS * 4)
-    splits = make_splits(dataset, sources, ["d2"], 0, 0.2)
+    splits = divide(dataset, sources, ["d2"], 0, 0.2)
     assert [(rows % 7).tolist() for rows in splits.train.values()] == groups
     assert [(rows % 7 - 3).tolist() for rows in splits.validation.values()] == groups
     assert splits.test["d2"].tolist() == [20]
@@ -50,7 +50,7 @@ def test_cub_sources_never_show_the_same_photo(sources, groups):
 @pytest.mark.parametrize("trial", range(5))
 def test_a_group_never_spans_two_splits_even_across_domains(trial):
     group = np.concatenate([np.arange(60) // 3, 10 + np.arange(60) // 3, 25 + np.arange(60) // 3])
-    splits = make_splits(listed_dataset(np.zeros((3, 60), int), group=group.tolist()), ["d0", "d1"], ["d2"], trial, 0.2)
+    splits = divide(listed_dataset(np.zeros((3, 60), int), group=group.tolist()), ["d0", "d1"], ["d2"], trial, 0.2)
     train, validation, test = (set(group[joined(part)]) for part in (splits.train, splits.validation, splits.test))
     assert train | validation == set(range(30))
     assert validation
@@ -61,19 +61,19 @@ def test_a_group_never_spans_two_splits_even_across_domains(trial):
 def test_given_splits_are_kept_and_validation_is_carved_out_only_when_absent():
     labels = np.zeros((2, 10), int)
     named = ["train"] * 6 + ["validation"] * 2 + ["test"] * 2
-    splits = make_splits(listed_dataset(labels, protocol="given", split=named * 2), ["d0"], ["d1"], 0, 0.2)
+    splits = divide(listed_dataset(labels, protocol="given", split=named * 2), ["d0"], ["d1"], 0, 0.2)
     assert [joined(p).tolist() for p in (splits.train, splits.validation, splits.test)] == [
         [0, 1, 2, 3, 4, 5],
         [6, 7],
         [18, 19],
     ]
-    carved = make_splits(listed_dataset(labels, protocol="given", split=["train"] * 20), ["d0"], ["d1"], 0, 0.2)
+    carved = divide(listed_dataset(labels, protocol="given", split=["train"] * 20), ["d0"], ["d1"], 0, 0.2)
     assert [len(joined(p)) for p in (carved.train, carved.validation, carved.test)] == [8, 2, 10]
 
 
 def test_too_few_images_for_validation_are_refused():
     with pytest.raises(UserError, match="no validation images"):
-        make_splits(listed_dataset([[0, 1], [0, 1]]), ["d0"], ["d1"], 0, 0.2)
+        divide(listed_dataset([[0, 1], [0, 1]]), ["d0"], ["d1"], 0, 0.2)
 
 
 def test_a_split_smaller_than_the_batch_still_fills_it():

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 from dgcli.cli.main import main
+from dgcli.core.process import STOP_SIGNALS
 
 
 @dataclass
@@ -32,7 +33,7 @@ def _checked(outcome, status):
 def dgcli(*arguments, status=0):
     """The real entry point in this process, which saves the seconds that importing torch takes."""
     out, err, code = io.StringIO(), io.StringIO(), 0
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     with (
         mock.patch.object(sys, "argv", ["dgcli", *map(str, arguments)]),
         contextlib.redirect_stdout(out),
@@ -43,7 +44,8 @@ def dgcli(*arguments, status=0):
         except SystemExit as stop:
             code = stop.code or 0
         finally:
-            signal.signal(signal.SIGTERM, handler)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
     return _checked(Outcome(code, out.getvalue(), err.getvalue()), status)
 
 

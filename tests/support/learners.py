@@ -10,7 +10,6 @@ from torch import nn
 from dgcli.algorithms import registry
 from dgcli.algorithms.base import Batch
 from dgcli.algorithms.draws import Draws
-from dgcli.algorithms.hparams import build
 from dgcli.algorithms.learner import Learner
 from dgcli.algorithms.sources import Sources
 from dgcli.config.recipe import Defaults, default_preset, resolve
@@ -69,7 +68,7 @@ def listed_dataset(labels, **fields):
 def make_learner(algo, hparams, featurizer, features, dataset, input_shape, *, adjust=None, **architecture):
     methods, per_domain = registry.parse(algo), len(dataset.samples) // len(dataset.domains)
     for method in methods:
-        architecture |= method.architecture(build(method.Hparams, hparams), per_domain)
+        architecture |= method.architecture(method.hparams_from(hparams), per_domain)
     network = Network(featurizer, Architecture(len(dataset.classes), features, **architecture))
     if adjust:
         adjust(network)

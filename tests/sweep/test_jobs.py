@@ -223,3 +223,9 @@ def test_every_job_kind_of_a_shipped_file_resolves_and_the_manual_has_its_size(n
     manual = (needs.ROOT / "docs/sweeps.md").read_text(encoding="utf-8")
     assert re.search(rf"\| `{name}` \|.*\| {len(jobs(name)):,} \|", manual)
     assert shipped()[name]
+
+
+def test_each_backbone_gets_a_row():
+    listed_dataset("four", "abcd")
+    flags = ("--backbone", "resnet18", "--backbone", "resnet50", "--trials", 1, "--device", "cpu")
+    assert [row["jobs"] for row in dgcli("sweep", *flags, "--dry-run", "--json").json["rows"]] == [4, 4]

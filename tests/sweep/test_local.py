@@ -9,13 +9,14 @@ from pathlib import Path
 import psutil
 import pytest
 
+from dgcli.runs.folder import find_run
 from dgcli.sweep import local
 from dgcli.sweep.local import Local
 from dgcli.sweep.spec import Spec
 from dgcli.sweep.sweep import run_sweep
 from tests.support.cli import command_line, dgcli
 from tests.support.sweeps import QUICK, QUICK_FLAGS, Inline, outcomes, running, wait_until
-from tests.support.toy import toy_dataset
+from tests.support.toy import FINE_TUNE, toy_dataset
 
 FOLDER = Path("runs/sweep")
 STEPS = 150
@@ -107,3 +108,21 @@ def test_workers_cover_the_visible_cards_or_the_cores(monkeypatch):
 @pytest.mark.cuda
 def test_two_jobs_share_a_gpu(start):
     assert len(run_sweep(Spec(**start.spec, trials=2), executor=Local("cuda", 2)).done) == 2
+
+
+@pytest.mark.parametrize(("limit", "threads"), [("1", [None, 1]), ("3", [None, 3]), ("", [None, 4])])
+def test_workers_keep_to_the_users_thread_limit(monkeypatch, limit, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", limit)
+    monkeypatch.setattr(local, "usable_cores", lambda: 8)
+    assert [local.Local("cpu", parallel).slots(frozen=False)[0].threads for parallel in (None, 2)] == threads
+
+
+def test_a_sweeps_job_has_the_threads_and_the_result_of_a_lone_train(monkeypatch):
+    toy_dataset(per_class=5)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    flags = (*FINE_TUNE, "--steps", 5, "--target", "mid", "--device", "cpu")
+    dgcli("sweep", *flags, "--trials", 1)
+    job = find_run(None)
+    dgcli("train", *flags, "--out", "alone")
+    assert job.record.environment["threads"] == 1
+    assert job.model_file.read_bytes() == Path("alone/model.safetensors").read_bytes()

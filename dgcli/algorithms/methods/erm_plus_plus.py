@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from dgcli.algorithms.base import Batch
+from dgcli.algorithms.base import Batch, Phase
 from dgcli.algorithms.hparams import hparam
 from dgcli.algorithms.methods.sma import SMA
 
@@ -24,6 +24,10 @@ class ERMPlusPlus(SMA):
         linear_steps: int = hparam(500, "The last step at which only the head moves.")
         linear_lr: float = hparam(5e-5, "Learning rate of those steps.", gt=0, like="lr")
         sma_start: int = hparam(600, "The update at which averaging starts.", ge=1)
+
+    @classmethod
+    def phases(cls, hp: Hparams) -> list[Phase]:
+        return [Phase("training the featurizer", "linear_steps", hp.linear_steps + 1), *super().phases(hp)]
 
     def setup(self) -> None:
         super().setup()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dgcli.algorithms.base import Loss, Needs, Outputs
+from dgcli.algorithms.base import Loss, Needs, Outputs, Phase
 from dgcli.algorithms.hparams import hparam, log10, uniform
 from dgcli.algorithms.lazy import F, torch
 from dgcli.algorithms.methods.annealing import Annealed
@@ -25,6 +25,10 @@ class Fishr(Annealed):
         ema: float = hparam(0.95, "Weight of the past in the running variances.", uniform(0.9, 0.99), lt=1)
 
     hp: Hparams
+
+    @classmethod
+    def phases(cls, hp: Hparams) -> list[Phase]:
+        return [Phase("its penalty", "penalty_anneal_iters", hp.penalty_anneal_iters)]
 
     def setup(self) -> None:
         shape = self.network.architecture

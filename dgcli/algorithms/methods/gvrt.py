@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from dgcli.algorithms.base import Loss, Needs, Outputs
+from dgcli.algorithms.base import Loss, Needs, Outputs, Phase
 from dgcli.algorithms.hparams import hparam
 from dgcli.algorithms.roles import Penalty
 from dgcli.core.errors import UserError
@@ -28,16 +28,19 @@ class GVRT(Penalty):
         text_encoder: str = hparam(
             "open_clip:ViT-B-32-quickgelu/openai",
             "The pivot: an open_clip or Hugging Face model, or ste for the generator.",
+            when="lambda_align",
         )
         texts: Literal["auto", "per-image", "per-class"] = hparam(
             "auto", "auto is per image if there are such captions."
         )
-        reward_weight: float = hparam(1.0, "Weight of the REINFORCE term inside the explanation loss.")
-        reward_start: int = hparam(0, "The step at which that term joins.")
-        reward_baseline: bool = hparam(False, "Subtract the other sentences' mean reward.")
+        reward_weight: float = hparam(
+            1.0, "Weight of the REINFORCE term inside the explanation loss.", when="lambda_expl"
+        )
+        reward_start: int = hparam(0, "The step at which that term joins.", when="lambda_expl")
+        reward_baseline: bool = hparam(False, "Subtract the other sentences' mean reward.", when="lambda_expl")
         text_lr: float | None = hparam(None, "Learning rate of the two modules, if not that of the head.", gt=0)
         text_weight_decay: float | None = hparam(None, "Their weight decay, if not that of the rest.")
-        text_batch: int = hparam(0, "Images per step that train the generator; 0 takes all.")
+        text_batch: int = hparam(0, "Images per step that train the generator; 0 takes all.", when="lambda_expl")
         max_words: int = hparam(80, "Sentences are cut here in training.", ge=2)
         min_word_count: int = hparam(1, "Rarer words stay out of the vocabulary.", ge=1)
 
@@ -51,6 +54,10 @@ class GVRT(Penalty):
             raise UserError("text_encoder=ste takes its pivot from the generator, which lambda_expl=0 switches off.")
         if hp.texts == "per-image" and not has_captions:
             raise UserError("The dataset has texts per class only. Use --set texts=per-class, or add --captions.")
+
+    @classmethod
+    def phases(cls, hp: Hparams) -> list[Phase]:
+        return [Phase("its reward", "reward_start", hp.reward_start)] if hp.lambda_expl and hp.reward_weight else []
 
     def setup(self) -> None:
         from dgcli.algorithms.grounding import Grounding

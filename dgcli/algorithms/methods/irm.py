@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dgcli.algorithms.base import Loss, Needs, Outputs
+from dgcli.algorithms.base import Loss, Needs, Outputs, Phase
 from dgcli.algorithms.hparams import hparam, log10
 from dgcli.algorithms.methods.annealing import Annealed
 
@@ -23,6 +23,10 @@ class IRM(Annealed):
         irm_penalty_anneal_iters: int = hparam(500, "The step of that switch.", log10(0, 4))
 
     hp: Hparams
+
+    @classmethod
+    def phases(cls, hp: Hparams) -> list[Phase]:
+        return [Phase("its full penalty", "irm_penalty_anneal_iters", hp.irm_penalty_anneal_iters)]
 
     def losses(self, out: Outputs) -> dict[str, Loss]:
         logits, batch = out.logits, out.batch

@@ -32,7 +32,9 @@ class MLDG(Update):
     class Hparams:
         mldg_beta: float = hparam(1.0, "Weight of the meta-test loss.", log10(-1, 1))
         pairs: Literal["ring", "split"] = hparam("ring", "ring gave the published numbers; split is DomainBed today.")
-        n_meta_test: int = hparam(2, "Meta-test sources of pairs=split, at most all but one.", choice(1, 2), ge=1)
+        n_meta_test: int = hparam(
+            2, "Meta-test sources of pairs=split, at most all but one.", choice(1, 2), ge=1, when="pairs=split"
+        )
 
     hp: Hparams
 

@@ -32,7 +32,9 @@ class RIDG(Penalty):
     @dataclass(frozen=True)
     class Hparams:
         ridg_reg: float = hparam(0.01, "Weight of the invariance loss.", log10(-2, -1))
-        momentum: float = hparam(0.001, "Weight of the new batch in a class's centre.", log10(-4, -1), le=1)
+        momentum: float = hparam(
+            0.001, "Weight of the new batch in a class's centre.", log10(-4, -1), le=1, when="centre=momentum"
+        )
         invariant: Literal["rationale", "feature", "logit", "feature+logit"] = hparam(
             "rationale", "What is held near its class's centre."
         )

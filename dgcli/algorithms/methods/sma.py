@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from dgcli.algorithms.base import Batch
+from dgcli.algorithms.base import Batch, Phase
 from dgcli.algorithms.hparams import hparam
 from dgcli.algorithms.lazy import torch
 from dgcli.algorithms.roles import Average
@@ -25,6 +25,10 @@ class SMA(Average):
     @dataclass(frozen=True)
     class Hparams:
         sma_start: int = hparam(100, "The update at which averaging starts.", ge=1)
+
+    @classmethod
+    def phases(cls, hp: Any) -> list[Phase]:
+        return [Phase("averaging", "sma_start", hp.sma_start - 1)]
 
     def setup(self) -> None:
         self.mean = self.keep("mean", copy.deepcopy(self.network).requires_grad_(False))

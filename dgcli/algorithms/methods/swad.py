@@ -68,7 +68,7 @@ class SWAD(Average):
         n_converge: int = hparam(3, "Evaluations without a lower loss that start the valley.", ge=1)
         n_tolerance: int = hparam(6, "Evaluations above the threshold that end it.", ge=2)
         tolerance_ratio: float = hparam(0.3, "How far above the valley's floor the threshold lies.")
-        swad_every: int = hparam(100, "Steps between evaluations, in place of eval_every.", ge=1)
+        swad_every: int = hparam(100, "Steps between evaluations, in place of eval_every.", ge=1, replaces="eval_every")
 
     hp: Hparams
 
@@ -112,6 +112,11 @@ class SWAD(Average):
         if self.network.has_live_batch_norm:
             torch.optim.swa_utils.update_bn(training_inputs(_STATISTICS_BATCHES), self.network)
         return True
+
+    def warnings(self) -> list[str]:
+        if any(self.history["counts"]):
+            return []
+        return ["SWAD found no valley in the validation loss, and averaged one segment only. Raise --steps."]
 
     def _count(self, *, finished: bool) -> Valley:
         hp, history = self.hp, self.history

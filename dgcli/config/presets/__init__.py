@@ -48,11 +48,6 @@ def general_sections(chain: Sequence[Section], kind: str, frozen: bool) -> Itera
         yield section.get("datasets", {}).get(kind, {})
 
 
-def method_sections(chain: Sequence[Section], methods: Sequence[str], kind: str, frozen: bool) -> Iterator[Section]:
-    own = [section.get("algorithms", {}).get(method, {}) for section in chain for method in methods]
-    return general_sections(own, kind, frozen)
-
-
 def values_of(section: Section) -> dict[str, Any]:
     return {key: value for key, value in section.items() if key not in _NOT_VALUES}
 
