@@ -1,10 +1,15 @@
 """Reading dgcli's run folders."""
 
 import math
+from dataclasses import asdict
 
+from dgcli.config.settings import Settings
 from dgcli.report.load.entries import Data, Entry, Setup, Step, fixed_sources
 from dgcli.runs.folder import RunFolder
 from dgcli.runs.records import RUN_FORMAT, Failure, Result, RunRecord
+
+_DEFAULTS = asdict(Settings())
+"""What a run did about the settings that came after its release."""
 
 
 def read_run(run: RunFolder, selection: str) -> Entry:
@@ -42,7 +47,7 @@ def _started(run: RunFolder, record: RunRecord, selection: str) -> Entry:
     pair = record.purpose == "leave-one-out" or (len(targets) == 2 and not request.sources and for_selection)
     # On WILDS these follow from the epochs and the batch size, which a draw may change.
     derived = {"steps", "eval_every"} - record.overrides.keys() if not data.rules.batch_per_source else set()
-    settings = {name: value for name, value in record.settings.items() if name not in derived}
+    settings = {name: value for name, value in (_DEFAULTS | record.settings).items() if name not in derived}
     setup = Setup(
         data,
         record.algorithm,
@@ -66,6 +71,8 @@ def _add_result(entry: Entry, record: RunRecord, result: Result | Failure) -> No
         entry.status, entry.error = "failed", result.error
     elif not math.isfinite(result.validation_score):
         entry.status, entry.error = "failed", "its validation score is not a number"
+    elif set(entry.targets) - set(result.test):
+        entry.status, entry.error = "failed", f"it has no test score. {' '.join(result.warnings)}"
     else:
         entry.status = "done"
         entry.collapsed, entry.warnings = result.collapsed, [*result.warnings]
