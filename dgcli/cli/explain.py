@@ -7,6 +7,7 @@ import typer
 
 from dgcli.cli import options
 from dgcli.cli.output import percent, print_json, print_line, print_table, suggest
+from dgcli.core.errors import UserError
 from dgcli.core.log import say
 
 if TYPE_CHECKING:
@@ -57,6 +58,8 @@ def command(
         print_json(result)
     else:
         print_explanations(result)
+    if unreadable := result.get("unreadable"):
+        raise UserError(f"{len(unreadable):,} of the images could not be read, as said above; the rest were explained.")
     suggest("dgcli report")
 
 

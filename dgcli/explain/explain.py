@@ -1,7 +1,9 @@
 """`dgcli explain`: sentences, scores, a gallery and the papers' figures, for a run's test split or for any images."""
 
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +25,7 @@ from dgcli.explain.subjects import Subjects, evenly, from_dataset, from_files
 from dgcli.inference.model import TrainedModel
 from dgcli.inference.predict import image_files
 from dgcli.models.captioning.beam_search import BeamOptions, decode
-from dgcli.runs.folder import find_run
+from dgcli.runs.folder import RunFolder, find_run
 from dgcli.runs.records import EXPLANATION_FORMAT
 
 DEFAULT_DECODING = BeamOptions(beam=5, block_repeats=True, rerank=0.1, guidance=2.0)
@@ -70,9 +72,8 @@ def explain_run(
     decoding = replace(
         BeamOptions() if as_in_paper else DEFAULT_DECODING, **{k: v for k, v in asked.items() if v is not None}
     )
-    with run.claimed(), writing_outputs(outputs), explaining_memory_errors():
-        remove_partials(run.path)
-        work = _Explanation(model, decoding, needs_dataset=not files)
+    with _claimed_if_writable(run, out) as writable, writing_outputs(outputs), explaining_memory_errors():
+        work = _Explanation(model, decoding, needs_dataset=not files, writable=writable)
         if not files:
             return work.of_test_split(limit, cards, out or run.explanation_file.parent)
         files = [files[row] for row in evenly(len(files), limit)]
@@ -80,9 +81,22 @@ def explain_run(
         return work.of_files(files, cards, out or run.explanation_file.parent / f"files-{mark}")
 
 
+@contextmanager
+def _claimed_if_writable(run: RunFolder, out: Path | None) -> Iterator[bool]:
+    """A run that this user cannot change needs no lock."""
+    if all(os.access(path, os.W_OK) for path in (run.path, run.lock_file) if path.exists()):
+        with run.claimed():
+            remove_partials(run.path)
+            yield True
+    elif out is None:
+        raise UserError(f"{run.path} is read-only. Give --out FOLDER for the pages.")
+    else:
+        yield False
+
+
 class _Explanation:
-    def __init__(self, model: TrainedModel, decoding: BeamOptions, *, needs_dataset: bool) -> None:
-        self.model, self.decoding = model, decoding
+    def __init__(self, model: TrainedModel, decoding: BeamOptions, *, needs_dataset: bool, writable: bool) -> None:
+        self.model, self.decoding, self.writable = model, decoding, writable
         self.data: tuple[Dataset, Splits] | None = None
         try:
             self.data = model.own_data()
@@ -105,7 +119,7 @@ class _Explanation:
         model = self.model
         explainer = generator.stored_generator(model)
         if explainer is None and self.training and self.corpus.sentences:
-            explainer = generator.fit_and_store(model, self.corpus, self.training)
+            explainer = generator.fit_and_store(model, self.corpus, self.training, store=self.writable)
         if explainer is None:
             say("No sentences: they are learnt from captions, which `dgcli prepare --captions` adds.")
             return None
@@ -114,9 +128,11 @@ class _Explanation:
     def of_files(self, files: list[Path], cards: int, folder: Path) -> Explanation:
         subjects = from_files(self.model, files)
         described = gallery.describe(self.model, subjects, self.sentences(subjects))
-        summary: Summary = {"images": len(files), "domains": [], **quality.UNSCORED}
+        summary: Summary = {"images": len(described), "domains": [], **quality.UNSCORED}
         self._write_pages(folder, subjects, described, cards, summary, {})
-        return {**self._files(folder), **summary, "explanations": described}
+        read = set(subjects.paths)
+        unreadable = [str(file) for file in files if file not in read]
+        return {**self._files(folder), **summary, "explanations": described, "unreadable": unreadable}
 
     def of_test_split(self, limit: int | None, cards: int, folder: Path) -> Explanation:
         assert self.data is not None

@@ -61,12 +61,14 @@ def stored_generator(model: TrainedModel) -> Explainer | None:
     return explainer.to(model.device)
 
 
-def fit_and_store(model: TrainedModel, corpus: Corpus, training: Subjects) -> Explainer:
-    say(f"Fitting a sentence generator on {len(corpus.sentences):,} training sentences; it is kept with the run")
+def fit_and_store(model: TrainedModel, corpus: Corpus, training: Subjects, *, store: bool) -> Explainer:
+    fate = "it is kept with the run" if store else "the run is read-only, so it is not kept"
+    say(f"Fitting a sentence generator on {len(corpus.sentences):,} training sentences; {fate}")
     fitting = Fitting()
     explainer = fit(corpus, training, model.run.record.seed, fitting, model.device)
     description = {"words": explainer.vocabulary.words, "fitting": asdict(fitting)}
-    write_weights(model.run.generator_file, GENERATOR_FORMAT, explainer.state_dict(), description)
+    if store:
+        write_weights(model.run.generator_file, GENERATOR_FORMAT, explainer.state_dict(), description)
     return explainer
 
 

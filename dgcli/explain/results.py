@@ -44,3 +44,5 @@ class Locations(TypedDict):
 
 class Explanation(Locations, Summary):
     explanations: list[Description]
+    unreadable: NotRequired[list[str]]
+    """Of the files given, those that were left out."""

@@ -8,9 +8,11 @@ import numpy as np
 from torch import Tensor
 
 from dgcli.core.progress import progress
+from dgcli.dataset.images import Unreadable
 from dgcli.dataset.manifest import Dataset
 from dgcli.inference.model import TrainedModel
 from dgcli.inference.outputs import all_outputs
+from dgcli.inference.predict import warn_of_unreadable
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,12 @@ def from_dataset(model: TrainedModel, dataset: Dataset, indices: np.ndarray, lab
 
 
 def from_files(model: TrainedModel, files: Sequence[Path]) -> Subjects:
+    """Without the files that cannot be read, which are named."""
+    unreadable: list[Unreadable] = []
     with progress("Reading images", len(files)) as meter:
-        features, logits = all_outputs(model.predictor, model.file_pixels(files), np.arange(len(files)), None, meter)
-    return Subjects(list(files), [str(file) for file in files], features, logits)
+        pixels, everything = model.file_pixels(files), np.arange(len(files))
+        features, logits = all_outputs(model.predictor, pixels, everything, None, meter, unreadable)
+    warn_of_unreadable(unreadable, len(files))
+    bad = {error.path for error in unreadable}
+    rows = [row for row, file in enumerate(files) if file not in bad]
+    return Subjects([files[row] for row in rows], [str(files[row]) for row in rows], features[rows], logits[rows])

@@ -25,7 +25,8 @@ def class_scores(labels: np.ndarray, predicted: np.ndarray) -> Scores:
 
 
 def accuracy_by(keys: np.ndarray, correct: np.ndarray) -> dict[str, float]:
-    return {str(key): float(correct[keys == key].mean()) for key in np.unique(keys)}
+    names, groups = np.unique(keys, return_inverse=True)
+    return dict(zip(map(str, names), (np.bincount(groups, correct) / np.bincount(groups)).tolist(), strict=True))
 
 
 def split_scores(dataset: Dataset, indices: np.ndarray, labels: np.ndarray, predicted: np.ndarray) -> Scores:

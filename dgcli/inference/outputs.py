@@ -14,6 +14,7 @@ from dgcli.core.seeds import seeded_rng
 from dgcli.data.augment import upload
 from dgcli.data.cache import in_batches
 from dgcli.data.loader import Inputs
+from dgcli.dataset.images import Unreadable
 from dgcli.models.network import Network
 from dgcli.models.predictor import Predictor
 
@@ -24,15 +25,43 @@ def forward_batches(
     indices: np.ndarray,
     domains: np.ndarray | None = None,
     rng: np.random.Generator | None = None,
+    unreadable: list[Unreadable] | None = None,
 ) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
-    """Rows of `indices`, with their features and logits. `domains` has one entry per row, and `rng` augments."""
+    """Rows of `indices`, with their features and logits. `domains` has one entry per row, and `rng` augments.
+
+    With a list for `unreadable`, images that cannot be read go there, and their rows are left out.
+    """
     network.eval()
     seed_torch(0, network.device)
-    for rows in _batches(network, inputs, len(indices), domains):
+    for batch in _batches(network, inputs, len(indices), domains):
+        rows, loaded = _load(inputs, indices, batch, rng, unreadable)
+        if loaded is None:
+            continue
         with torch.no_grad():
-            features = network.features(inputs.load(indices[rows], rng))
+            features = network.features(loaded)
             logits = network.logits(features)
         yield rows, features, logits
+
+
+def _load(
+    inputs: Inputs,
+    indices: np.ndarray,
+    rows: np.ndarray,
+    rng: np.random.Generator | None,
+    unreadable: list[Unreadable] | None,
+) -> tuple[np.ndarray, Tensor | None]:
+    try:
+        return rows, inputs.load(indices[rows], rng)
+    except Unreadable:
+        if unreadable is None:
+            raise
+    loaded = {}
+    for row in rows:
+        try:
+            loaded[row] = inputs.load(indices[[row]], rng)
+        except Unreadable as error:
+            unreadable.append(error.with_traceback(None))
+    return np.array([*loaded]), torch.cat([*loaded.values()]) if loaded else None
 
 
 def _batches(network: Network | Predictor, inputs: Inputs, count: int, domains: np.ndarray | None) -> list[np.ndarray]:
@@ -66,22 +95,25 @@ def predict_all(
     meter: Meter | None = None,
 ) -> Predictions:
     """Predict `indices`, keeping the features of about `sample` of them. `labels` and `domains` cover the dataset."""
-    order, choices, losses, features_kept, labels_kept = [], [], [], [], []
+    # Filled in place: a small tensor kept from each batch would pin the freed logits around it in the heap.
+    device, head = network.device, network.classifier.weight
     stride = max(1, len(indices) // sample) if sample else 0
+    kept_count = -(-len(indices) // stride) if stride else 0
+    predicted = torch.empty(len(indices), dtype=torch.int64, device=device)
+    losses, sample_labels = head.new_zeros(len(indices)), predicted.new_empty(kept_count)
+    sample_features, batches, filled = head.new_empty(kept_count, network.architecture.features), 0, 0
     for rows, features, logits in forward_batches(network, inputs, indices, domains[indices], rng):
-        truth = upload(labels[indices[rows]], logits.device)
-        order.append(rows)
-        choices.append(logits.argmax(1))
-        losses.append(F.cross_entropy(logits, truth, reduction="sum"))
-        kept = upload(np.flatnonzero(rows % stride == 0) if stride else rows[:0], logits.device)
-        features_kept.append(features[kept])
-        labels_kept.append(truth[kept])
+        truth = upload(labels[indices[rows]], device)
+        predicted[upload(rows, device)] = logits.argmax(1)
+        losses[batches] = F.cross_entropy(logits, truth, reduction="sum")
+        kept = upload(np.flatnonzero(rows % stride == 0) if stride else rows[:0], device)
+        sample_features[filled : filled + len(kept)] = features[kept]
+        sample_labels[filled : filled + len(kept)] = truth[kept]
+        batches, filled = batches + 1, filled + len(kept)
         if meter:
             meter.advance(len(rows))
-    predicted = np.empty(len(indices), np.int64)
-    predicted[np.concatenate(order)] = torch.cat(choices).cpu().numpy()
-    loss = torch.stack(losses).sum().item() / len(indices)
-    return Predictions(predicted, loss, torch.cat(features_kept), torch.cat(labels_kept))
+    loss = losses[:batches].sum().item() / len(indices)
+    return Predictions(predicted.cpu().numpy(), loss, sample_features, sample_labels)
 
 
 def all_outputs(
@@ -90,11 +122,12 @@ def all_outputs(
     indices: np.ndarray,
     domains: np.ndarray | None,
     meter: Meter | None = None,
+    unreadable: list[Unreadable] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Features and logits on the CPU, in the order of `indices`."""
     features = torch.empty(len(indices), network.architecture.features)
     logits = torch.empty(len(indices), network.architecture.classes)
-    for rows, batch_features, batch_logits in forward_batches(network, inputs, indices, domains):
+    for rows, batch_features, batch_logits in forward_batches(network, inputs, indices, domains, None, unreadable):
         features[rows], logits[rows] = batch_features.cpu(), batch_logits.cpu()
         if meter:
             meter.advance(len(rows))

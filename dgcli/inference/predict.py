@@ -9,9 +9,10 @@ from torch import Tensor
 
 from dgcli.core.devices import restoring_torch_state
 from dgcli.core.errors import UserError
-from dgcli.core.log import say
+from dgcli.core.log import say, warn
 from dgcli.core.paths import StrPath, as_paths
 from dgcli.core.progress import progress
+from dgcli.dataset.images import Unreadable
 from dgcli.dataset.walk import EXTENSIONS, images_left_out, is_image, walk, warn_of_left_out
 from dgcli.inference.model import TrainedModel
 from dgcli.inference.outputs import forward_batches
@@ -26,6 +27,20 @@ class Guess(TypedDict):
 class Prediction(Guess):
     path: str
     top: list[Guess]
+
+
+class SomeUnreadable(UserError):
+    def __init__(self, message: str, predictions: Sequence[Prediction] = ()) -> None:
+        super().__init__(message)
+        self.predictions = list(predictions)
+
+
+def warn_of_unreadable(unreadable: Sequence[Unreadable], total: int) -> None:
+    """Name each file, and refuse if none is left."""
+    for error in unreadable[: total - 1]:
+        warn(str(error))
+    if len(unreadable) == total:
+        raise unreadable[-1]
 
 
 def top_guesses(model: TrainedModel, logits: Tensor, count: int) -> list[list[Guess]]:
@@ -59,9 +74,18 @@ def _images_in(folder: Path) -> list[Path]:
 
 @restoring_torch_state()
 def predict(
-    run: StrPath | None, paths: StrPath | Iterable[StrPath], *, top: int = 1, device: str = "auto"
+    run: StrPath | None,
+    paths: StrPath | Iterable[StrPath],
+    *,
+    top: int = 1,
+    device: str = "auto",
+    skip_bad: bool = False,
 ) -> list[Prediction]:
-    """Classify image files, or folders of them. Returns what `--json` prints."""
+    """Classify image files, or folders of them. Returns what `--json` prints.
+
+    Each file that cannot be read is named in a warning, and the rest are classified. Unless `skip_bad`, a `UserError`
+    is then raised, whose `predictions` holds their rows.
+    """
     if top < 1:
         raise UserError(f"--top must be at least 1, not {top}.")
     files = image_files(as_paths(paths))
@@ -69,9 +93,19 @@ def predict(
     if model.spec.architecture.support:
         say("This model is transductive: each prediction depends on the other images given with it.")
     predictions: dict[int, Prediction] = {}
+    unreadable: list[Unreadable] = []
+    pixels, everything = model.file_pixels(files), np.arange(len(files))
     with progress("Predicting", len(files)) as meter:
-        for rows, _, logits in forward_batches(model.predictor, model.file_pixels(files), np.arange(len(files))):
+        for rows, _, logits in forward_batches(model.predictor, pixels, everything, unreadable=unreadable):
             for row, ranked in zip(rows, top_guesses(model, logits, top), strict=True):
                 predictions[row] = {"path": str(files[row]), **ranked[0], "top": ranked}
             meter.advance(len(rows))
-    return [predictions[row] for row in sorted(predictions)]
+    warn_of_unreadable(unreadable, len(files))
+    answered = [predictions[row] for row in sorted(predictions)]
+    if unreadable and not skip_bad:
+        raise SomeUnreadable(
+            f"{len(unreadable):,} of {len(files):,} images could not be read ({unreadable[0].path}"
+            f"{', ...' * (len(unreadable) > 1)}); the rest were classified. With --skip-bad, this is no error.",
+            answered,
+        )
+    return answered

@@ -15,7 +15,8 @@ from dgcli.core.files import digest_of, write_text
 from dgcli.core.names import readable
 from dgcli.core.paths import cache_dir
 from dgcli.data.cache import RowCache, in_batches
-from dgcli.models.backbones import identity_of, library_of
+from dgcli.models.backbone_names import library_of, open_clip_name
+from dgcli.models.backbones import identity_of
 from dgcli.models.hub import loading, quiet_transformers
 
 Encoder = Callable[[list[str]], Tensor]
@@ -67,9 +68,9 @@ def _load_encoder(name: str, device: torch.device) -> Encoder:
 def _open_clip_encoder(name: str, device: torch.device) -> Encoder:
     import open_clip
 
-    from dgcli.models.backbones.from_open_clip import parse, whole_model
+    from dgcli.models.backbones.from_open_clip import whole_model
 
-    model, tokenizer = whole_model(name).to(device).eval(), open_clip.get_tokenizer(parse(name)[0])
+    model, tokenizer = whole_model(name).to(device).eval(), open_clip.get_tokenizer(open_clip_name(name)[0])
     return lambda sentences: model.encode_text(tokenizer(sentences).to(device))
 
 

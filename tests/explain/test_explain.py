@@ -1,5 +1,8 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -147,3 +150,25 @@ def test_the_sentence_names_the_class_as_a_person_does():
     assert justification("Crow", "a bird with wings that are black").startswith("This is a Crow because it is a bird")
     for whole in ("a black bird has wings with bars", "a cauda é preta"):
         assert justification("Crow", whole) == f"This is a Crow because {whole}."
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+def test_a_read_only_run_is_explained_into_another_folder():
+    toy_dataset(captions=True, per_class=2)
+    run = train(steps=3).path
+    for path in (run, *run.iterdir()):
+        path.chmod(0o555)
+    as_a_user = []
+    if os.geteuid() == 0:  # who would ignore permissions
+        program("setpriv")
+        as_a_user = ["setpriv", "--bounding-set=-dac_override"]
+    script = (
+        "from tests.support.cli import dgcli\n"
+        "flags = 'explain', 'toy-images/dim/red/00.png'\n"
+        "assert 'is read-only. Give --out' in dgcli(*flags, status=2).err\n"
+        "assert 'not kept' in dgcli(*flags, '--out', 'pages').err"
+    )
+    before, root = sorted(run.iterdir()), str(Path(__file__).parents[2])
+    subprocess.run([*as_a_user, sys.executable, "-c", script], check=True, env={**os.environ, "PYTHONPATH": root})
+    assert json.loads(Path("pages/captions.json").read_text("utf-8"))[0]["caption"]
+    assert sorted(run.iterdir()) == before

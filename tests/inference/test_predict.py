@@ -1,10 +1,16 @@
+import gc
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
+from dgcli import UserError, predict
+from dgcli.data.loader import FeatureInputs
+from dgcli.inference.outputs import predict_all
+from dgcli.models.network import Architecture, Network
 from tests.support.cli import dgcli
 from tests.support.toy import FINE_TUNE, FROZEN, toy_dataset, toy_folder
 
@@ -74,3 +80,51 @@ def test_evaluate_matches_classes_by_name_on_another_dataset():
     (other / "RED").rename(other / "pink")
     dgcli("prepare", "folder", "--from", other, "--name", "other")
     assert "does not know: pink" in dgcli("evaluate", "--dataset", "other", status=2).err
+
+
+def test_unreadable_files_are_named_and_the_rest_answered():
+    trained()
+    folder = "toy-images/dim/red"
+    clean = dgcli("predict", "toy", folder, "--json").json
+    bad = [str(Path(folder, name)) for name in ("00-empty.png", "05-text.jpg")]
+    Path(bad[0]).touch()
+    Path(bad[1]).write_bytes(b"not an image")
+    for flags, status in (((), 2), (("--skip-bad",), 0)):
+        done = dgcli("predict", "toy", folder, "--json", *flags, status=status)
+        assert done.json == clean
+        assert all(path in done.err for path in bad)
+    with pytest.raises(UserError, match="2 of 12") as refusal:
+        predict("toy", folder)
+    assert refusal.value.predictions == predict("toy", folder, skip_bad=True) == clean
+    assert all(path in dgcli("predict", "toy", *bad, "--skip-bad", status=2).err for path in bad)
+    explained = dgcli("explain", folder, "--cards", 1, "--json", status=2).json
+    assert explained["unreadable"] == bad
+    assert [(e["path"], e["prediction"]) for e in explained["explanations"]] == [(p["path"], p["label"]) for p in clean]
+
+
+def test_predicting_leaves_torchs_generator_alone():
+    trained()
+    torch.manual_seed(123)
+    before = torch.get_rng_state()
+    predict("toy", "toy-images/dim/red/00.png")
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_scoring_keeps_no_tensor_from_each_batch():
+    """Small tensors that outlive their batch fragment the heap, so that memory grows with the number of images."""
+    alive = []
+
+    class Counting(FeatureInputs):
+        batch_size = 2
+
+        def load(self, indices, rng=None):
+            if indices[0] in (4, 98):
+                alive.append(sum(type(thing) is torch.Tensor for thing in gc.get_objects()))
+            return super().load(indices, rng)
+
+    network, features = Network(torch.nn.Identity(), Architecture(5, 3)), torch.randn(100, 3)
+    zeros, inputs = np.zeros(100, np.int64), Counting(features.numpy(), torch.device("cpu"))
+    scored = predict_all(network, inputs, np.arange(100), zeros, zeros, sample=14)
+    assert alive[1] <= alive[0]
+    assert scored.predicted.tolist() == network(features).argmax(1).tolist()
+    assert torch.equal(scored.sample_features, features[::7])

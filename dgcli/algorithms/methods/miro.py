@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from dgcli.algorithms.base import Batch, Loss, Needs, Outputs
-from dgcli.algorithms.hooks import hooked, stages_of
+from dgcli.algorithms.hooks import hooked_stages
 from dgcli.algorithms.hparams import choice, hparam
 from dgcli.algorithms.lazy import F, nn, torch
 from dgcli.algorithms.roles import Penalty
@@ -53,7 +53,7 @@ class MIRO(Penalty):
 
     def around_step(self, batch: Batch) -> AbstractContextManager[None]:
         self.maps = []
-        return hooked(stages_of(self.network.featurizer), self.maps.append)
+        return hooked_stages(self.network.featurizer, self.maps.append)
 
     def losses(self, out: Outputs) -> dict[str, Loss]:
         stages, terms = len(self.variance), []
@@ -68,6 +68,6 @@ class MIRO(Penalty):
 
     def _pretrained_maps(self, images: Tensor) -> list[Tensor]:
         maps: list[Tensor] = []
-        with torch.no_grad(), hooked(stages_of(self.pretrained.featurizer), maps.append):
+        with torch.no_grad(), hooked_stages(self.pretrained.featurizer, maps.append):
             self.pretrained.features(images)
         return maps

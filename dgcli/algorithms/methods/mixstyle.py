@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from dgcli.algorithms.base import Batch, Needs
 from dgcli.algorithms.draws import ring
-from dgcli.algorithms.hooks import hooked, stages_of
+from dgcli.algorithms.hooks import hooked_stages
 from dgcli.algorithms.hparams import hparam
 from dgcli.algorithms.lazy import torch
 from dgcli.algorithms.roles import ForwardPass
@@ -47,12 +47,14 @@ class MixStyle(ForwardPass):
         return cls.needs if hp.mix == "random" else replace(cls.needs, sources=2, even_batch=True)
 
     def around_step(self, batch: Batch) -> AbstractContextManager[None]:
-        inner = stages_of(self.network.featurizer)[1:-1]
-        if self.hp.mix == "random":
-            return hooked(inner[:3], partial(self._mix, batch, [(np.arange(len(batch.y)),)]))
-        halves = np.arange(len(batch.y)).reshape(len(batch.domains), 2, -1)
-        pairs = ring(batch.draws.permutation("domain_order", len(batch.domains)))
-        return hooked(inner[:2], partial(self._mix, batch, [(halves[i, 0], halves[j, 1]) for i, j in pairs]))
+        backbone: Any = self.network.featurizer
+        circles: list[tuple[np.ndarray, ...]] = [(np.arange(len(batch.y)),)]
+        if self.hp.mix == "cross-domain":
+            halves = np.arange(len(batch.y)).reshape(len(batch.domains), 2, -1)
+            pairs = ring(batch.draws.permutation("domain_order", len(batch.domains)))
+            circles = [(halves[i, 0], halves[j, 1]) for i, j in pairs]
+        inner = min(3 if self.hp.mix == "random" else 2, len(backbone.stages()) - 2)  # never the first or the last
+        return hooked_stages(backbone, partial(self._mix, batch, circles), slice(1, 1 + inner))
 
     def _mix(self, batch: Batch, circles: list[tuple[np.ndarray, ...]], maps: Tensor) -> Tensor:
         """Each circle is active or not on its own. If it has two halves, each takes partners from the other."""

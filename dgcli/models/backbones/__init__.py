@@ -1,43 +1,21 @@
 """Finding a backbone by the name that a user gives. Each library is imported only when it is needed."""
 
 import importlib
-import json
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from dgcli.core.errors import UserError
 from dgcli.core.files import digest_of, file_digest
-from dgcli.models.backbone_names import backbone_parts, local_path
-from dgcli.models.backbones import joined, tiny
+from dgcli.models.backbone_names import backbone_parts, library_of, local_path
+from dgcli.models.backbones import joined
 from dgcli.models.backbones.base import Backbone, BackboneSpec
 from dgcli.models.hub import loading
 
 _MODULES = {"tiny": "tiny", "timm": "from_timm", "transformers": "from_transformers", "open_clip": "from_open_clip"}
-_WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
-
-
-def library_of(name: str) -> str:
-    if len(backbone_parts(name)) > 1:
-        return joined.LIBRARY
-    if name == tiny.NAME:
-        return "tiny"
-    if name.startswith("open_clip:"):
-        return "open_clip"
-    if name.startswith("hf:"):
-        return "transformers"
-    path = Path(name)
-    if not path.exists():
-        if path.suffix in _WEIGHT_SUFFIXES or "/" in name.removeprefix("timm/") or "\\" in name:
-            raise UserError(f"There is no file or folder {name}. For a model on the Hugging Face hub, write hf:{name}.")
-        return "timm"
-    folder = path if path.is_dir() else path.parent
-    if (folder / "open_clip_config.json").is_file():
-        return "open_clip"
-    config = folder / "config.json"
-    return "transformers" if config.is_file() and "model_type" in json.loads(config.read_bytes()) else "timm"
+_POOLING_VERSION = 2
+"""Part of a transformers model's identity, since a cached backbone holds the pooling that it was stored with."""
 
 
 def identity_of(name: str) -> str:
@@ -45,6 +23,8 @@ def identity_of(name: str) -> str:
     if len(parts := backbone_parts(name)) > 1:
         return digest_of([identity_of(part) for part in parts])
     path = local_path(name)
+    if name.startswith("hf:") or (path and library_of(name) == "transformers"):
+        name = f"{name} {_POOLING_VERSION}"
     if path is None:
         return name
     files = sorted(path.iterdir()) if path.is_dir() else [path, path.with_name("config.json")]

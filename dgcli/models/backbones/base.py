@@ -57,7 +57,10 @@ class Backbone(nn.Module):
         if declared := self._declared_stages(images):
             with recorded_outputs(declared) as outputs:
                 self(images)
-            self._stages = declared if all(stage in outputs and outputs[stage].ndim == 4 for stage in declared) else []
+            # The images are square, so a map's two spatial axes are equally long.
+            height = 1 if self.channels_last else 2
+            shapes = [outputs[stage].shape if stage in outputs else () for stage in declared]
+            self._stages = declared if all(len(s) == 4 and s[height] == s[height + 1] for s in shapes) else []
 
     def _declared_stages(self, images: Tensor) -> list[nn.Module]:
         return []

@@ -9,6 +9,7 @@ from open_clip.modified_resnet import ModifiedResNet
 from torch import Tensor, nn
 
 from dgcli.core.errors import UserError
+from dgcli.models.backbone_names import WEIGHT_SUFFIXES, open_clip_name
 from dgcli.models.backbones.base import Backbone, BackboneSpec
 
 _NO_TEXT = {"layers": 1, "width": 8, "heads": 1, "vocab_size": 8, "context_length": 2}
@@ -23,27 +24,21 @@ class OpenClipBackbone(Backbone):
         return [self.body.layer3, self.body.layer4] if isinstance(self.body, ModifiedResNet) else []
 
 
-def parse(name: str) -> tuple[str, str | None]:
-    """open_clip's own model name and weights tag, from `open_clip:MODEL/TAG` or a saved folder."""
-    source = name.removeprefix("open_clip:")
-    if (path := Path(source)).exists():
-        return f"local-dir:{path if path.is_dir() else path.parent}", None
-    model, _, tag = source.partition("/")
-    if not tag:
-        raise UserError(
-            f"{name!r} names no weights. Write open_clip:MODEL/TAG, as in open_clip:ViT-B-32-quickgelu/openai."
-        )
-    return model, tag
-
-
 def whole_model(name: str, **options: Any) -> Any:
-    model, tag = parse(name)
+    model, tag = open_clip_name(name)
+    file = Path(name.removeprefix("open_clip:"))
+    is_own_name = file.name.startswith("open_clip_")
+    if file.is_file() and not is_own_name and sum(f.suffix in WEIGHT_SUFFIXES for f in file.parent.iterdir()) > 1:
+        raise UserError(
+            f"open_clip could take other weights than {file} from that folder. Give the folder, write "
+            f"open_clip:MODEL/{file}, or move the file to a folder of its own."
+        )
     return open_clip.create_model(model, tag, **{"require_pretrained": True, **options})
 
 
 def load(name: str, image_size: int, pretrained: bool) -> Backbone:
     model = whole_model(name, force_image_size=image_size, load_weights=pretrained, require_pretrained=pretrained)
-    stored = open_clip.get_model_config(parse(name)[0])
+    stored = open_clip.get_model_config(open_clip_name(name)[0])
     config = {
         "embed_dim": stored["embed_dim"],
         "vision_cfg": {**stored["vision_cfg"], "image_size": image_size},

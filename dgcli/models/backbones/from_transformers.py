@@ -3,25 +3,42 @@
 import inspect
 import json
 import math
+import re
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 import transformers
 from torch import Tensor, nn
 
 from dgcli.core.errors import UserError
+from dgcli.models.backbone_names import chosen_prefix, folder_of, local_path
 from dgcli.models.backbones.base import Backbone, BackboneSpec, recorded_outputs, tokens_as_grid
+from dgcli.models.checkpoints import find_network
 from dgcli.models.hub import quiet_transformers
+from dgcli.models.tensors import Weights
+
+_OWN_FILE = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 
 
 class TransformersBackbone(Backbone):
+    """Gives the pooler's output or else the class token, unless the spec names another `pooling`.
+
+    "mean" is for a transformer with neither. "unmasked" is the class token of an MAE that sees every patch.
+    """
+
     def __init__(self, spec: BackboneSpec, body: nn.Module) -> None:
         super().__init__(spec, body)
         if not spec.config["pooler"] and hasattr(body, "pooler"):
             self.body.pooler = None
         any_size = "interpolate_pos_encoding" in inspect.signature(body.forward).parameters
         self._arguments = {"interpolate_pos_encoding": True} if any_size else {}
+        self.pooling = spec.config.get("pooling")
+        if self.pooling:  # in the weights' digest too, so that a run begun with other pooling is not resumed with this
+            self.register_buffer(f"{self.pooling}_pooling", torch.ones(()))
 
     def forward(self, images: Tensor) -> Tensor:
         return self._pool(self._run(images))
@@ -31,7 +48,10 @@ class TransformersBackbone(Backbone):
         hidden = output.last_hidden_state
         return self._pool(output), tokens_as_grid(hidden, self._side(images, hidden)) if hidden.ndim == 3 else hidden
 
-    def _run(self, images: Tensor, **options: bool) -> Any:
+    def _run(self, images: Tensor, **options: object) -> Any:
+        if self.pooling == "unmasked":  # the patches are sorted by this, which would otherwise be drawn at random
+            patches = (images.shape[2] // self.body.config.patch_size) ** 2
+            options["noise"] = torch.arange(patches, device=images.device).expand(images.shape[0], -1)
         return self.body(pixel_values=images, **self._arguments, **options)
 
     def _side(self, images: Tensor, tokens: Tensor) -> int:
@@ -44,7 +64,17 @@ class TransformersBackbone(Backbone):
         if pooled is not None:
             return pooled.flatten(1)
         hidden = output.last_hidden_state
-        return hidden[:, 0] if hidden.ndim == 3 else hidden.mean((2, 3))
+        if hidden.ndim == 4:
+            return hidden.mean((2, 3))
+        return hidden.mean(1) if self.pooling == "mean" else hidden[:, 0]
+
+    @torch.no_grad()
+    def has_only_patches(self, images: Tensor) -> bool:
+        """Whether it has neither a pooler nor a class token."""
+        output = self.eval()._run(images)
+        hidden = output.last_hidden_state
+        is_pooled = getattr(output, "pooler_output", None) is not None
+        return not is_pooled and hidden.ndim == 3 and hidden.shape[1] == self._side(images, hidden) ** 2
 
     def _declared_stages(self, images: Tensor) -> list[nn.Module]:
         """The modules that give the first of the `hidden_states`, and the last of each size."""
@@ -70,31 +100,66 @@ class TransformersBackbone(Backbone):
 
 @quiet_transformers()
 def load(name: str, image_size: int, pretrained: bool) -> Backbone:
-    source = name.removeprefix("hf:")
-    if Path(source).is_file():
-        source = str(Path(source).parent)
+    path = local_path(name)
+    source = str(folder_of(path)) if path else name.removeprefix("hf:")
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     config = getattr(config, "vision_config", config)
+    is_masked = config.model_type == "vit_mae"
+    if is_masked:
+        config.mask_ratio = 0.0
     missing: list[str] = []
-    if pretrained:
-        body, info = transformers.AutoModel.from_pretrained(
-            source, config=config, trust_remote_code=False, output_loading_info=True
-        )
-        missing = sorted(info["missing_keys"])
-    else:
+    if not pretrained:
         body = transformers.AutoModel.from_config(config)
-    if lacking := [key for key in missing if not key.startswith("pooler.") and "mask_token" not in key]:
+    else:
+        if path and path.is_file() and path.suffix != ".json" and not _OWN_FILE.fullmatch(path.name):
+            body, info = _from_checkpoint(config, path, chosen_prefix(name))
+        else:
+            body, info = transformers.AutoModel.from_pretrained(
+                source, config=config, trust_remote_code=False, output_loading_info=True
+            )
+        missing = sorted(info["missing_keys"])
+    if lacking := [key for key in missing if not _is_optional(key)]:
         raise UserError(f"{name} has no weights for {lacking[0]} and {len(lacking) - 1} more. Use a complete model.")
     processor, _ = transformers.ImageProcessingMixin.get_image_processor_dict(source)
+    if processor.get("do_normalize") is False:
+        processor |= {"image_mean": (0.0,) * 3, "image_std": (1.0,) * 3}
+    if not (processor.get("image_mean") and processor.get("image_std")):
+        raise UserError(
+            f"{name} does not say how to normalise images. "
+            "Add image_mean and image_std to its preprocessor_config.json."
+        )
     # A pooler that the checkpoint lacks would be a random layer.
     description = {
         "model": json.loads(config.to_json_string(False)),
         "pooler": not any("pooler." in k for k in missing),
     }
-    spec = BackboneSpec(
-        name, "transformers", description, tuple(processor["image_mean"]), tuple(processor["image_std"])
-    )
-    return TransformersBackbone(spec, body.float())
+    mean, std = (tuple(np.broadcast_to(processor[key], 3).tolist()) for key in ("image_mean", "image_std"))
+    backbone = TransformersBackbone(BackboneSpec(name, "transformers", description, mean, std), body.float())
+    if is_masked:
+        description["pooling"] = "unmasked"
+    else:
+        with suppress(RuntimeError, ValueError, TypeError):  # `load_backbone` explains a size that does not fit
+            if backbone.has_only_patches(torch.zeros(1, 3, image_size, image_size)):
+                description["pooling"] = "mean"
+    return TransformersBackbone(backbone.spec, body)
+
+
+def _from_checkpoint(config: Any, file: Path, prefix: str | None) -> Any:
+    """transformers renames keys as it loads, so the network is known by its size, and checked afterwards."""
+    with torch.device("meta"):
+        blank = transformers.AutoModel.from_config(config)
+    needed = sum(not _is_optional(key) for key, _ in blank.named_parameters())
+
+    def lacks(group: Weights) -> str | None:
+        is_whole = len(group) >= needed and any(tensor.ndim == 4 for tensor in group.values())
+        return None if is_whole else f"it lacks some of the {needed} tensors that config.json describes"
+
+    weights = find_network(file, prefix, lacks)
+    return type(blank).from_pretrained(None, config=config, state_dict=weights, output_loading_info=True)
+
+
+def _is_optional(key: str) -> bool:
+    return key.startswith("pooler.") or "mask_token" in key
 
 
 @quiet_transformers()

@@ -5,9 +5,9 @@ from itertools import pairwise
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from dgcli.models.backbone_names import TINY
 from dgcli.models.backbones.base import IMAGENET_MEAN, IMAGENET_STD, Backbone, BackboneSpec
 
-NAME = "tiny-cnn"
 _WIDTHS = (3, 16, 32, 48, 64, 64)
 _STRIDES = (2, 2, 2, 1, 1)
 
@@ -31,7 +31,7 @@ class TinyBackbone(Backbone):
 
 
 def load(name: str, image_size: int, pretrained: bool) -> Backbone:
-    return rebuild(BackboneSpec(NAME, "tiny", {}, IMAGENET_MEAN, IMAGENET_STD))
+    return rebuild(BackboneSpec(TINY, "tiny", {}, IMAGENET_MEAN, IMAGENET_STD))
 
 
 def rebuild(spec: BackboneSpec) -> Backbone:
