@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-_ALWAYS = ("name", "captions", "class_texts", "verify", "skip_bad")
+_ALWAYS = ("name", "captions", "class_texts", "verify", "skip_bad", "columns", "encoding")
 _DOWNLOADED = (*_ALWAYS, "source", "urls")
 _STYLED = ("weights", "art", "paint", "cartoon", "art_style", "paint_style", "cartoon_style", "device")
 
@@ -41,7 +41,7 @@ BUILDERS = {
             "Your own",
             "Your images, from a folder, an archive or a table",
             "builders.own.build",
-            (*_ALWAYS, "source"),
+            (*_ALWAYS, "source", "tables", "literal"),
         ),
         Builder(
             "demo", "Demo", "Generated birds in four styles, with captions; needs no network", "builders.demo", _ALWAYS

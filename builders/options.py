@@ -1,11 +1,13 @@
 """What `dgcli prepare` was asked for."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 
 from dgcli.core.names import as_names
+from dgcli.dataset.columns import Reading
 
-_FLAGS = {"source": "--from", "urls": "--url", "verify": "--no-verify"}
+_FLAGS = {"source": "--from", "urls": "--url", "tables": "--table", "verify": "--no-verify"}
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,23 @@ class Options:
     release: bool = False
     device: str = "auto"
     replace: bool = False
+    tables: tuple[Path, ...] = ()
+    columns: tuple[str, ...] = ()
+    literal: tuple[str, ...] = ()
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
-        vars(self)["urls"] = as_names(self.urls)
+        for name in ("urls", "columns", "literal"):
+            vars(self)[name] = as_names(getattr(self, name))
+        tables = [self.tables] if isinstance(self.tables, str | Path) else self.tables
+        vars(self)["tables"] = tuple(map(Path, tables))
         for field in fields(self):
             if field.type == Path | None and (path := getattr(self, field.name)) is not None:
                 vars(self)[field.name] = Path(path)
+
+    @cached_property
+    def reading(self) -> Reading:
+        return Reading(self.encoding, self.columns, self.literal)
 
     def given(self) -> dict[str, object]:
         """The fields that differ from their defaults."""

@@ -31,7 +31,8 @@ def prepare(kind: str, options: Options | None = None) -> Dataset:
     say(f"Preparing {folder.name} in {folder}" + (f", from {options.source}" if options.source else ""))
     with claimed(folder, builder.kind, options):
         module = importlib.import_module(builder.module)
-        dataset = module.build(builder.kind, replace(options, name=folder.name), folder)
+        options = replace(options, name=folder.name)
+        dataset = module.build(builder.kind, options, folder)
         dataset = _finish(replace(dataset, name=folder.name), options)
         manifest.save(dataset)
         remove_old_inventories(dataset)
@@ -68,7 +69,9 @@ def _finish(dataset: Dataset, options: Options) -> Dataset:
     from dgcli.dataset.fingerprint import seal
 
     _check_trainable(dataset)
-    dataset = attach_texts(dataset, None if dataset.kind == "cub-dg" else options.captions, options.class_texts)
+    captions = None if dataset.kind == "cub-dg" else options.captions
+    dataset = attach_texts(dataset, captions, options.class_texts, options.reading)
+    options.reading.check_used()
     dataset, files = verified(dataset, verify=options.verify, skip_bad=options.skip_bad)
     _check_trainable(dataset)
     provenance = {**dataset.provenance, "verified": options.verify}

@@ -1,16 +1,15 @@
 """Hugging Face mirrors: Parquet rows of image, domain and label, written out as ordinary files."""
 
-import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
-from PIL import Image
 
 from builders.domainbed.benchmark import Benchmark
 from builders.fetch.archives import staged, unusable
+from builders.own.embedded import suffix_of
 from dgcli.core.errors import UserError
 from dgcli.core.names import choose
 from dgcli.core.progress import progress
@@ -28,17 +27,8 @@ def assemble(benchmark: Benchmark, files: list[Path], destination: Path) -> Path
         for number, path in enumerate(files):
             for row, (folder, content) in enumerate(_rows(benchmark, path)):
                 (staging / folder).mkdir(parents=True, exist_ok=True)
-                (staging / folder / f"{number:03}-{row:07}{_suffix(content)}").write_bytes(content)
+                (staging / folder / f"{number:03}-{row:07}{suffix_of(content)}").write_bytes(content)
     return destination
-
-
-def _suffix(content: bytes) -> str:
-    """Decoders go by the content, and the check of all images reports one that none can read."""
-    try:
-        with Image.open(io.BytesIO(content), formats=["PNG", "BMP", "WEBP", "TIFF"]) as image:
-            return f".{image.format}".lower()
-    except (OSError, ValueError, Image.DecompressionBombError):
-        return ".jpg"
 
 
 def _rows(benchmark: Benchmark, path: Path) -> Iterator[tuple[str, bytes]]:

@@ -2,15 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
+from builders.index.layout import Folder, without_splits_and_wrappers
 from dgcli.core.errors import UserError
 from dgcli.core.log import say, warn
 from dgcli.core.messages import counted, first_few
 from dgcli.core.progress import progress
-from dgcli.dataset.labels import ONLY_DOMAIN, check_class_limit, composed, normalized, split_named, unify
+from dgcli.dataset.labels import ONLY_DOMAIN, check_class_limit, composed, domains_and_splits, normalized, unify
 from dgcli.dataset.manifest import Samples
 from dgcli.dataset.walk import (
     EXTENSIONS,
@@ -31,14 +31,8 @@ class Listing:
     classes: list[str]
     domains: list[str]
     samples: Samples
-
-
-class _Folder(NamedTuple):
-    path: str
-    levels: Parts
-    """The folder names that are still to be interpreted."""
-    images: list[str]
-    split: str = ""
+    unwrapped: bool = False
+    """Whether it took leaving out folders inside the domains or classes."""
 
 
 def find_root(path: Path, leave_out: Collection[Path] = ()) -> Path:
@@ -70,24 +64,24 @@ def scan(root: Path, *, exact: bool, leave_out: Collection[Path] = ()) -> Listin
     Unless `exact`, this also reads `class/image` and train/val/test folders, and merges the spellings of a class.
     """
     folders, imageless = _survey(root, leave_out, TORCHVISION_EXTENSIONS if exact else EXTENSIONS)
+    unwrapped = False
     if not exact:
-        folders = _take_splits(folders)
+        folders, unwrapped = without_splits_and_wrappers(folders)
     one_domain = not exact and _is_one_domain(root, folders)
     if one_domain:
         say(f"{root} is laid out as class/image, so it is one domain, called {ONLY_DOMAIN!r}")
         folders = [folder._replace(levels=(ONLY_DOMAIN, *folder.levels)) for folder in folders]
     listing = _number(root, _drop_unlabelled(root, folders), exact)
-    if not exact and len(listing.classes) > 1 and all(map(split_named, listing.classes)):
-        raise UserError(
-            f"The folders {first_few(listing.classes)} in {root} are splits with no class folders. {_LAYOUTS}"
-        )
+    splits = [name for name, (domain, split) in domains_and_splits(listing.classes).items() if split and not domain]
+    if not exact and len(splits) > 1 and 2 * len(splits) >= len(listing.classes):
+        raise UserError(f"The folders {first_few(splits)} in {root} are splits with no class folders. {_LAYOUTS}")
     _check_imageless(root, imageless, listing, one_domain)
-    return listing
+    return replace(listing, unwrapped=unwrapped)
 
 
 def _survey(
     root: Path, leave_out: Collection[Path], extensions: tuple[str, ...]
-) -> tuple[list[_Folder], dict[str, list[tuple[Parts, bool]]]]:
+) -> tuple[list[Folder], dict[str, list[tuple[Parts, bool]]]]:
     """The folders with images; and for each top folder without any, its sub-folders and whether they hold files."""
     folders, unsupported = [], []
     others: dict[str, list[tuple[Parts, bool]]] = defaultdict(list)
@@ -95,7 +89,7 @@ def _survey(
         for parts, files in walk(root, leave_out):
             unsupported += images_left_out(root.joinpath(*parts), files, extensions)
             if images := [name for name in files if name.lower().endswith(extensions)]:
-                folders.append(_Folder("/".join(parts), parts, images))
+                folders.append(Folder("/".join(parts), parts, images))
                 meter.advance(len(images))
             elif parts:
                 others[parts[0]].append((parts, bool(files)))
@@ -106,32 +100,7 @@ def _survey(
     return folders, {name: found for name, found in others.items() if name not in used}
 
 
-def _take_splits(folders: list[_Folder]) -> list[_Folder]:
-    """Read train, validation and test folders, above or below the domains, as splits."""
-    for level in (0, 1):
-        deep = [folder for folder in folders if len(folder.levels) > level + 1]
-        names = {folder.levels[level] for folder in deep}
-        splits = {name: split_named(name) or "" for name in sorted(names)}
-        if "train" not in splits.values():
-            continue
-        if all(splits.values()):
-            say(f"Taking the folders {first_few(splits)} as fixed splits, not as {'classes' if level else 'domains'}")
-            return [
-                f._replace(levels=f.levels[:level] + f.levels[level + 1 :], split=splits[f.levels[level]])
-                if len(f.levels) > level + 1
-                else f._replace(levels=())
-                for f in folders
-            ]
-        if len(set(splits.values()) - {""}) > 1:
-            raise UserError(
-                f"The folders {first_few([name for name in splits if splits[name]])} look like splits, but "
-                f"{first_few([name for name in splits if not splits[name]])} beside them do not. Move those out, or "
-                "rename the first if they are domains or classes."
-            )
-    return folders
-
-
-def _is_one_domain(root: Path, folders: list[_Folder]) -> bool:
+def _is_one_domain(root: Path, folders: list[Folder]) -> bool:
     direct: Counter[str] = Counter()
     nested: Counter[str] = Counter()
     for folder in folders:
@@ -148,16 +117,16 @@ def _is_one_domain(root: Path, folders: list[_Folder]) -> bool:
     )
 
 
-def _drop_unlabelled(root: Path, folders: list[_Folder]) -> list[_Folder]:
+def _drop_unlabelled(root: Path, folders: list[Folder]) -> list[Folder]:
     labelled = [folder for folder in folders if len(folder.levels) > 1]
     if not labelled:
         raise UserError(f"The images in {root} are not in class folders. {_LAYOUTS}")
     if stray := [f"{f.path}/{name}".lstrip("/") for f in folders if len(f.levels) < 2 for name in f.images]:
-        warn(f"Left out {counted(len(stray), 'image')} outside any class folder: {first_few(stray, 3)}")
+        warn(f"Left out {counted(len(stray), 'unlabelled image')}, outside any class folder: {first_few(stray, 3)}")
     return labelled
 
 
-def _number(root: Path, folders: list[_Folder], exact: bool) -> Listing:
+def _number(root: Path, folders: list[Folder], exact: bool) -> Listing:
     domain_of = {folder.levels[0]: folder.levels[0] for folder in folders}
     class_of = {folder.levels[1]: folder.levels[1] for folder in folders}
     if not exact:

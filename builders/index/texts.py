@@ -9,57 +9,24 @@ from dgcli.core.errors import UserError
 from dgcli.core.log import say, warn
 from dgcli.core.messages import counted, first_few
 from dgcli.core.progress import progress
-from dgcli.dataset.captions import CaptionFile, Entry, clean_caption, read_caption_file, read_lines
-from dgcli.dataset.labels import composed, normalized, tidy
+from dgcli.dataset.captions import Entry, clean_caption, find_captions, read_caption_file, read_lines
+from dgcli.dataset.columns import Reading
+from dgcli.dataset.image_names import ImageNames, names_image, without_extension
+from dgcli.dataset.labels import normalized, tidy
 from dgcli.dataset.manifest import Dataset
-from dgcli.dataset.walk import is_image, walk
-
-
-def _parts(name: str) -> list[str]:
-    plain = composed(name).casefold().replace("\\", "/")
-    return [part for part in plain.split("/") if part not in ("", ".")]
-
-
-def _without_extension(name: str) -> str:
-    return name.rpartition(".")[0] if is_image(name) else name
+from dgcli.dataset.sheets import read_sheets
 
 
 class _Names:
     """Finds the images or the class that a name in a caption file means."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self._paths = dataset.samples.path
-        self._exact = {path: index for index, path in enumerate(self._paths)}
-        self._deepest = 1 + max(path.count("/") for path in self._paths)
-        self._endings: dict[tuple[int, bool], dict[str, list[int]]] = {}
+        self.images = ImageNames(dataset.samples.path).find
         self._classes = {normalized(name): label for label, name in enumerate(dataset.classes)}
         self._spelt = {name: label for label, name in enumerate(dataset.classes)}
 
     def label(self, name: str) -> int | None:
         return self._spelt.get(tidy(name), self._classes.get(normalized(name)))
-
-    def images(self, name: str) -> list[int]:
-        """The images whose path ends with `name`, or with whose path `name` ends. The extension may be left out."""
-        if name in self._exact:
-            return [self._exact[name]]
-        parts = _parts(re.sub(r"(?<=\w)#\d+$", "", name) if is_image(name.rpartition("#")[0]) else name)
-        for depth in range(min(len(parts), self._deepest), 0, -1):
-            endings = self._ending(depth, whole=depth < len(parts))
-            found = endings.get(_without_extension("/".join(parts[-depth:])), [])
-            if len(found) > 1:
-                found = [index for index in found if _parts(self._paths[index])[-1] == parts[-1]] or found
-            if found:
-                return found
-        return []
-
-    def _ending(self, depth: int, *, whole: bool) -> dict[str, list[int]]:
-        """Images by the last `depth` parts of their paths; if `whole`, only those with no more parts than that."""
-        if (depth, whole) not in self._endings:
-            endings = self._endings[depth, whole] = defaultdict(list)
-            for index, path in enumerate(self._paths):
-                if not whole or path.count("/") + 1 == depth:
-                    endings[_without_extension("/".join(_parts(path)[-depth:]))].append(index)
-        return self._endings[depth, whole]
 
     def knows(self, name: str) -> bool:
         return self.label(name) is not None or bool(self.images(name))
@@ -79,13 +46,13 @@ def with_captions(dataset: Dataset, captions: dict[int, list[str]]) -> Dataset:
     return replace(dataset, captions=lists, samples=replace(dataset.samples, captions=positions))
 
 
-def attach_texts(dataset: Dataset, captions: Path | None, class_texts: Path | None) -> Dataset:
+def attach_texts(dataset: Dataset, captions: Path | None, class_texts: Path | None, reading: Reading) -> Dataset:
     """Apply --captions and --class-texts. Each is a file, or a folder of text files."""
     if not captions and not class_texts:
         return dataset
     names = _Names(dataset)
     if captions:
-        entries, names_classes = _read(captions, names, prefer_classes=False)
+        entries, names_classes = read_caption_file(captions, names.knows, reading)
         if not names_classes and not _mostly_classes(entries, names):
             dataset = _per_image(dataset, entries, names, captions)
         elif class_texts:
@@ -94,11 +61,12 @@ def attach_texts(dataset: Dataset, captions: Path | None, class_texts: Path | No
             say(f"{captions} names classes, so it gives one text per class")
             dataset = _per_class(dataset, entries, names, captions)
     if class_texts:
-        dataset = _per_class(dataset, _read(class_texts, names, prefer_classes=True).entries, names, class_texts)
+        entries = read_caption_file(class_texts, names.knows, reading, prefer_classes=True).entries
+        dataset = _per_class(dataset, entries, names, class_texts)
     return dataset
 
 
-def attach_neighbours(dataset: Dataset) -> Dataset:
+def attach_neighbours(dataset: Dataset, encoding: str | None) -> Dataset:
     """Take `photo.txt` or `photo.jpg.txt` beside `photo.jpg` as its captions, one on each line."""
     folders: dict[str, list[int]] = defaultdict(list)
     for index, path in enumerate(dataset.samples.path):
@@ -109,25 +77,26 @@ def attach_neighbours(dataset: Dataset) -> Dataset:
             texts = {file.name[:-4]: file for file in (dataset.root / folder).glob("*.[tT][xX][tT]")}
             for index in indices if texts else ():
                 name = dataset.samples.path[index].rpartition("/")[2]
-                if file := texts.get(name) or texts.get(_without_extension(name)):
+                if file := texts.get(name) or texts.get(without_extension(name)):
                     # Detection datasets keep rows of numbers in such files.
-                    captions[index] = [line for line in read_lines(file) if re.search(r"[^\W\deE]", line)]
+                    captions[index] = [line for line in read_lines(file, encoding) if re.search(r"[^\W\deE]", line)]
             meter.advance(len(indices))
     if found := sum(map(bool, captions.values())):
         say(f"Taking the text files beside {counted(found, 'image')} as captions")
     return with_captions(dataset, captions)
 
 
-def _read(path: Path, names: _Names, *, prefer_classes: bool) -> CaptionFile:
-    if not path.is_dir():
-        return read_caption_file(path, names.knows, prefer_classes=prefer_classes)
-    found = ["/".join((*parts, name)) for parts, files in walk(path) for name in files if name.lower().endswith(".txt")]
-    entries = []
-    with progress("Reading captions", len(found)) as meter:
-        for file in found:
-            entries.append(Entry(file[:-4], read_lines(path / file) if names.knows(file[:-4]) else []))
-            meter.advance()
-    return CaptionFile(entries, False)
+def attach_metadata(dataset: Dataset, files: list[Path], reading: Reading) -> Dataset:
+    """Take the captions of Hugging Face's metadata files, whose paths start from their own folders."""
+    names, entries = _Names(dataset), []
+    for path in files:
+        found = find_captions(read_sheets(path, reading.encoding), names_image, reading)
+        if found and not found.names_classes:
+            say(f"Taking captions from {path}")
+            entries += [entry._replace(name=f"{path.parent.resolve()}/{entry.name}") for entry in found.entries]
+    if not any(entry.texts and names.images(entry.name) for entry in entries):
+        return dataset
+    return _per_image(dataset, entries, names, files[0])
 
 
 def _mostly_classes(entries: list[Entry], names: _Names) -> bool:
@@ -140,7 +109,7 @@ def _per_image(dataset: Dataset, entries: list[Entry], names: _Names, origin: Pa
     captions: dict[int, list[str]] = defaultdict(list)
     unknown: dict[str, bool] = {}
     shared: dict[str, bool] = {}
-    for name, texts in entries:
+    for name, texts, _ in entries:
         found = names.images(name)
         if len({samples.label[i] for i in found}) > 1 or len({samples.domain[i] for i in found}) < len(found):
             raise UserError(
@@ -171,7 +140,7 @@ def _per_image(dataset: Dataset, entries: list[Entry], names: _Names, origin: Pa
 def _per_class(dataset: Dataset, entries: list[Entry], names: _Names, origin: Path) -> Dataset:
     texts: list[dict[str, None]] = [{} for _ in dataset.classes]
     unknown = []
-    for name, sentences in entries:
+    for name, sentences, _ in entries:
         if (label := names.label(name)) is None:
             unknown.append(name)
         else:

@@ -1,24 +1,28 @@
 """`dgcli prepare folder`: the user's own images, from a folder, an archive or a table."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from builders.fetch.archives import is_archive, remove_copy, unpack
 from builders.index.folder import OURS
 from builders.index.scan import find_root, scan
-from builders.index.texts import attach_neighbours, with_captions
+from builders.index.texts import attach_metadata, attach_neighbours, with_captions
 from builders.options import Options
-from builders.own.table import Found, open_table, read_table
+from builders.own.discover import is_metadata, likeliest_tables, one_dataset, open_tables, table_files
+from builders.own.embedded import UNPACKED
+from builders.own.locate import Locator
+from builders.own.table import Found, read_tables
 from dgcli.core.errors import UserError
 from dgcli.core.files import file_digest
 from dgcli.core.log import say, warn
+from dgcli.core.messages import first_few
 from dgcli.core.paths import cache_dir, data_dir, runs_dir
+from dgcli.dataset.labels import is_filler
 from dgcli.dataset.manifest import Dataset
-from dgcli.dataset.tables import SUFFIXES
+from dgcli.dataset.sheets import SUFFIXES
+from dgcli.dataset.tables import Table
 from dgcli.dataset.walk import entries, is_image, walk
-
-_UNPACKED = "unpacked-"
-_WRAPPERS = 5
 
 
 def build(kind: str, options: Options, folder: Path) -> Dataset:
@@ -26,13 +30,11 @@ def build(kind: str, options: Options, folder: Path) -> Dataset:
     if source is None:
         raise UserError("Say where your images are: dgcli prepare folder --from PATH --name NAME")
     provenance: dict[str, Any] = {"source": str(source.resolve())}
-    if source.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise UserError(f"{source} is a spreadsheet. Save it as CSV UTF-8, and give that file to --from.")
     if source.is_file() and source.suffix.lower() not in SUFFIXES and is_archive(source):
         # Each archive has its own folder, so the images of an earlier one stay until this one has passed.
         provenance["sha256"] = digest = file_digest(source)
-        source = unpack(source, folder / f"{_UNPACKED}{digest[:12]}")
-    found = _read_folder(source, options) if source.is_dir() else read_table(source)
+        source = unpack(source, folder / f"{UNPACKED}{digest[:12]}")
+    found = _read(source, options, folder)
     if found.table:
         provenance["table"] = found.table.name
     listing = found.listing
@@ -49,50 +51,83 @@ def build(kind: str, options: Options, folder: Path) -> Dataset:
     )
     if found.captions:
         return with_captions(dataset, found.captions)
-    return dataset if options.captions else attach_neighbours(dataset)
+    if options.captions:
+        return dataset
+    if source.is_dir() and not found.table:
+        metadata = [path for path in table_files(source, _not_images(options, source)) if path.stem == "metadata"]
+        dataset = attach_metadata(dataset, metadata, options.reading)
+    return dataset if dataset.captions else attach_neighbours(dataset, options.encoding)
 
 
-def _read_folder(source: Path, options: Options) -> Found:
-    """By its layout; or, if that gives no classes, by the one table that came with the images."""
+def _read(source: Path, options: Options, folder: Path) -> Found:
     leave_out = _not_images(options, source)
+    if not source.is_dir():
+        if options.tables:
+            raise UserError(f"With --table, --from is the folder or archive of the images, and {source} is neither.")
+        return read_tables(open_tables(source, options.reading), Locator(None, leave_out), options, folder)
+    if options.tables:
+        tables = [table for path in options.tables for table in _named_tables(path, options)]
+        return read_tables(tables, Locator(source, leave_out), options, folder)
+    found = _by_layout(source, options, leave_out)
+    if isinstance(found, Found):
+        return found
+    if not (tables := one_dataset(found)):
+        raise UserError(
+            f"{source} has several tables of images: {first_few([str(table.sheet) for table in found])}. "
+            "Choose with --table, which can be repeated."
+        )
+    say(f"Taking the labels from {first_few([str(table.sheet) for table in tables])}")
+    return read_tables(tables, Locator(source, leave_out), options, folder)
+
+
+def _named_tables(path: Path, options: Options) -> list[Table]:
+    if not path.is_dir():
+        return open_tables(path, options.reading)
+    if tables := likeliest_tables(table_files(path), options.reading):
+        return tables
+    raise UserError(f"--table {path} holds no table of paths and labels. Give --table one file, to see what it lacks.")
+
+
+def _by_layout(source: Path, options: Options, leave_out: list[Path]) -> Found | list[Table]:
+    """The dataset that the folders give; or, if they give no classes, the tables that came with the images."""
+    files = table_files(source, leave_out)
+    tables = likeliest_tables(files, options.reading)
+    if tables and options.reading.columns.get("label"):
+        return tables
     root = find_root(source.resolve(), leave_out)
-    tables = [table for table in _tables_in(source) if not (options.captions and table.samefile(options.captions))]
     try:
         listing = scan(root, exact=False, leave_out=leave_out)
     except UserError as error:
-        if len(tables) > 1:
-            raise UserError(
-                f"{error} To use one of the tables there, give it to --from, such as {tables[0]}."
-            ) from None
-        if not tables:
-            raise
-        say(f"The folders do not give classes and domains, so reading the table {tables[0]}")
-        return read_table(tables[0])
-    if tables and len(listing.classes) < 2:
-        say(f"The images are in one folder, so reading the table {tables[0]}")
-        return read_table(tables[0])
-    if tables:
-        warn(f"Labels come from the folders, not from {tables[0]}. To use that table, give it to --from.")
+        if tables:
+            return tables
+        hint = f" If {files[0]} holds the labels, add --table {files[0]}." if files else ""
+        raise UserError(f"{error}{hint}") from None
+    if not tables:
+        return Found(root, listing, {})
+    named = not tables[0].guessed
+    no_classes = len(listing.classes) < 2 or any(map(is_filler, listing.classes))
+    if no_classes or (named and listing.unwrapped):
+        return tables
+    if is_metadata(tables[0].sheet.path) and _overrules(tables):
+        return likeliest_tables(files, options.reading)  # afresh, since their rows have been read
+    others = first_few([str(table.sheet) for table in tables], 3)
+    warn(f"Labels come from the folders, not from {others}. To go by tables or lists, name them with --table.")
     return Found(root, listing, {})
 
 
-def _tables_in(folder: Path) -> list[Path]:
-    """The tables of images at the top of a folder, or just inside its wrappers."""
-    for _ in range(_WRAPPERS):
-        folders, files = entries(folder)
-        tables = [folder / name for name in files if name.lower().endswith((".csv", ".tsv", ".jsonl"))]
-        if tables or len(folders) != 1:
-            break
-        folder /= folders[0]
-    return list(filter(_lists_images, tables))
-
-
-def _lists_images(path: Path) -> bool:
-    try:
-        open_table(path)
-    except UserError:
-        return False
-    return True
+def _overrules(metadata: list[Table]) -> bool:
+    """Whether a table of metadata gives the images of one folder several labels."""
+    labels: dict[tuple[int, str], str] = {}
+    with suppress(UserError):
+        for number, table in enumerate(metadata):
+            for row in table.rows:
+                folder, label = (
+                    row.cells.get("path", "").replace("\\", "/").rpartition("/")[0],
+                    row.cells.get("label", ""),
+                )
+                if labels.setdefault((number, folder), label) != label:
+                    return True
+    return False
 
 
 def _not_images(options: Options, source: Path) -> list[Path]:
@@ -110,7 +145,7 @@ def _has_images(path: Path) -> bool:
 
 def clean_up(dataset: Dataset) -> None:
     """Remove the copies of earlier archives, once the new manifest is saved."""
-    root, name = dataset.root.resolve(), _UNPACKED + "[0-9a-f]" * 12
+    root, name = dataset.root.resolve(), UNPACKED + "[0-9a-f]" * 12
     for old in (*dataset.folder.glob(name), *dataset.folder.glob(f".{name}.*")):
         if not old.is_dir():
             old.unlink()

@@ -21,6 +21,13 @@ Steps = Annotated[int | None, typer.Option(help="Number of updates.")]
 ImageSize = Annotated[int | None, typer.Option(help="Side of the network's input, in pixels.")]
 BatchSize = Annotated[int | None, typer.Option(help="Images from each source domain per step.")]
 Seed = Annotated[int | None, typer.Option(help="Run seed. By default, the one a sweep gives this job.")]
+Encoding = Annotated[
+    str | None, typer.Option(help="Encoding of your text files, such as utf-8, cp1250 or gbk. By default, detected.")
+]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(metavar="ROLE=COLUMN", help="Which column of a table is which, as in path=id,label=breed."),
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Any setting or hyper-parameter; repeat for more."),

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from dgcli.cli.options import Json
+from dgcli.cli.options import Columns, Encoding, Json
 from dgcli.cli.output import print_json, print_line, print_table, suggest
+from dgcli.core.errors import UserError
 from dgcli.core.log import warn
 from dgcli.preparing import import_builders
 
@@ -21,19 +22,33 @@ def command(
     dataset: Annotated[
         str, typer.Argument(metavar="NAME", help="`folder` for your own images, or a name from `dgcli list datasets`.")
     ],
-    source: Annotated[
-        Path | None, typer.Option("--from", help="A local folder or archive; for `folder`, also a table.")
+    sources: Annotated[
+        list[Path] | None, typer.Option("--from", help="A local folder or archive; for `folder`, also a table.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="What to call the dataset. By default, NAME.")] = None,
     captions: Annotated[
-        Path | None, typer.Option(help="Captions for each image: CSV, TSV, JSON, JSON Lines or a folder of text files.")
+        Path | None, typer.Option(help="Captions for each image: a table, JSON or a folder of text files.")
     ] = None,
     class_texts: Annotated[Path | None, typer.Option(help="One text for each class, in the same forms.")] = None,
+    tables: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--table", help="folder: a table or list of the images in --from, or a folder of them; repeatable."
+        ),
+    ] = None,
+    columns: Columns = None,
+    literal: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="folder: a label or group, such as NA or 01, to take as typed; repeatable."),
+    ] = None,
+    encoding: Encoding = None,
     urls: Annotated[
         list[str] | None, typer.Option("--url", help="Download from here instead; repeat for more mirrors.")
     ] = None,
     verify: Annotated[bool, typer.Option("--verify/--no-verify", help="Decode every image once.")] = True,
-    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Continue without images that cannot be read.")] = False,
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Continue without unreadable or unlabelled images.")
+    ] = False,
     weights: Annotated[Path | None, typer.Option(help="cub-dg: a folder that holds the style models' files.")] = None,
     art: Model = None,
     paint: Model = None,
@@ -57,11 +72,18 @@ def command(
     dgcli prepare pacs --from PACS.zip
     dgcli prepare folder --from photos --name mine --captions captions.csv
     dgcli prepare folder --from scans.csv --name scans --skip-bad
+    dgcli prepare folder --from images --table train.csv --columns path=id,label=breed
     """
     from dgcli.dataset.protocols import protocol_of
 
+    if sources and len(sources) > 1:
+        raise UserError("Give --from once. For several tables or lists: --from FOLDER --table FIRST --table SECOND")
     options = import_builders("options").Options(
-        source=source,
+        source=sources[0] if sources else None,
+        tables=tuple(tables or ()),
+        columns=tuple(columns or ()),
+        literal=tuple(literal or ()),
+        encoding=encoding,
         name=name,
         captions=captions,
         class_texts=class_texts,

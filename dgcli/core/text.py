@@ -1,35 +1,45 @@
 """Turning a user's text file into text."""
 
+import re
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 
 from dgcli.core.errors import UserError
 from dgcli.core.log import warn
+from dgcli.core.messages import first_few
 
-# What editors and spreadsheets write. Short texts fit many rarer code pages just as well, and come out garbled.
-_ENCODINGS = [
-    "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32",
-    "cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp949",
-]  # fmt: skip
+_REMEDY = "Save it as UTF-8 text, or name its encoding with --encoding."
 
 
-def read_text(path: Path) -> str:
-    """The text of a file in any usual encoding, without its byte-order mark. Line ends stay as they are."""
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """The text of a file, without its byte-order mark. `encoding` is --encoding. Line ends stay as they are."""
     try:
         data = path.read_bytes()
+        used = encoding or _detect(data)
+        text = data.decode(used).lstrip("\ufeff")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
-    matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False)
-    match = min(matches, key=_doubt, default=None)
-    if match is None or "\0" in str(match):
-        raise UserError(f"{path} is not a text file. Save it as UTF-8 text; from a spreadsheet, choose CSV UTF-8.")
-    if not match.encoding.startswith("utf"):
-        warn(f"{path} is not UTF-8 and was read as {match.encoding}. If its letters look wrong, save it as UTF-8.")
-    return str(match).lstrip("\ufeff")
+    except LookupError:
+        raise UserError(f"Unknown --encoding {used!r}. Use a name such as utf-8, cp1250, shift_jis or gbk.") from None
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise UserError(f"{path} is not a text file in {used}: line {line} has a bad byte. {_REMEDY}") from None
+    if "\0" in text:
+        raise UserError(f"{path} is not a text file in {used}. {_REMEDY}")
+    if not (encoding or text.isascii() or used.lower().startswith("utf")):
+        words = dict.fromkeys(word for word in re.findall(r'[^\s,;|/\\"]+', text) if not word.isascii())
+        warn(f"{path} is not valid UTF-8 and was read as {used}. Do these look wrong: {first_few(words)}? {_REMEDY}")
+    elif encoding and not text.isascii() and _detect(data) == "utf-8" and text != data.decode("utf-8-sig", "replace"):
+        warn(f"{path} looks like UTF-8, but --encoding has it read as {encoding}. Save all your files alike.")
+    return text
 
 
-def _doubt(match: charset_normalizer.CharsetMatch) -> tuple[bool, float, bool, float]:
-    """Valid UTF-8 is no accident. Among equally clean readings, Western European is the likeliest."""
-    names = match.could_be_from_charset
-    return "utf_8" not in names or "\0" in str(match), round(match.chaos, 1), "cp1252" not in names, -match.coherence
+def _detect(data: bytes) -> str:
+    if len(beyond_ascii := re.sub("[\0-\x7f]+", "", data.decode(errors="replace"))) > 4 * beyond_ascii.count("\ufffd"):
+        return "utf-8"  # even with a few bad bytes, which are then reported and not read as another encoding
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect_all(data, ignore_threshold=True, encoding_era=era, max_bytes=len(data) + 1)
+    # A few accents fit several code pages about as well: `naïve` must not become `naďve`.
+    close = [guess["encoding"] for guess in found if guess["confidence"] >= 0.6 * found[0]["confidence"]]
+    return "Windows-1252" if "Windows-1252" in close else close[0] or "utf-8"

@@ -4,13 +4,19 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dgcli.core.errors import UserError
 from dgcli.core.limits import CAPTION_CHARACTERS
+from dgcli.core.progress import progress
 from dgcli.core.text import read_text
-from dgcli.dataset.labels import CONTROL_CODES
-from dgcli.dataset.tables import Table, delimited_table, headless_table, is_json, json_table, json_values, texts_in
+from dgcli.dataset.columns import Reading, by_names
+from dgcli.dataset.labels import CONTROL_CODES, whole_number
+from dgcli.dataset.sheets import Sheet, read_sheets
+from dgcli.dataset.tables import Sought, Table, find_table, texts_in
+from dgcli.dataset.walk import walk
+
+IsName = Callable[[str], bool]
 
 _COLOUR_CODES = r"\x1b\[[0-9;]*m"
 _NOISE = re.compile(_COLOUR_CODES + "|" + CONTROL_CODES.pattern + r"|\|{3,}|[\ufffd\ufeff\u200b\ud800-\udfff]")
@@ -20,6 +26,8 @@ class Entry(NamedTuple):
     name: str
     """An image or a class, as the file spells it."""
     texts: list[str]
+    id: str = ""
+    """The image's id, if the file has one as well, as COCO's do."""
 
 
 class CaptionFile(NamedTuple):
@@ -42,63 +50,81 @@ def clean_captions(texts: list[str], where: str) -> list[str]:
     return [caption for text in texts if (caption := clean_caption(text, f"A caption in {where}"))]
 
 
-def read_lines(path: Path) -> list[str]:
+def read_lines(path: Path, encoding: str | None = None) -> list[str]:
     """The captions of a text file that has one on each line."""
-    return clean_captions(re.split("[\r\n]", read_text(path)), str(path))
+    return clean_captions(re.split("[\r\n]", read_text(path, encoding)), str(path))
 
 
-def read_caption_file(path: Path, is_name: Callable[[str], bool], *, prefer_classes: bool = False) -> CaptionFile:
-    """Read a table or JSON file. `is_name` knows the images and classes, which reveals a table without a header."""
-    text = read_text(path)
-    if not is_json(text, path):
-        table = delimited_table(text, path, _has_captions) or headless_table(text, path, is_name)
-    elif len(values := json_values(text, path)) == 1 and isinstance(values[0], dict):
-        return _from_document(values[0], path, prefer_classes)
-    else:
-        table = json_table(values, path, _has_captions)
-    if table is None:
-        raise UserError(
-            f"Found no captions in {path}. It needs a column or key called caption, and one called path (for images) "
-            "or label (for classes); or it can be JSON of the form {name: [captions]}, or COCO's."
-        )
-    return _from_table(table, path, prefer_classes)
+def read_caption_file(path: Path, is_name: IsName, reading: Reading, *, prefer_classes: bool = False) -> CaptionFile:
+    """Read a table, a JSON file or a folder of text files. `is_name` knows the images and classes."""
+    if path.is_dir():
+        return _from_folder(path, is_name, reading)
+    if found := find_captions(read_sheets(path, reading.encoding), is_name, reading, prefer_classes=prefer_classes):
+        return found
+    raise UserError(
+        f"Found no captions in {path}. It needs a column or key called caption, and one called path (for images) "
+        "or label (for classes); --columns path=COLUMN,caption=COLUMN names others. It can also be JSON of the form "
+        "{name: [captions]}, or COCO's."
+    )
 
 
-def _has_captions(columns: set[str]) -> bool:
-    return "caption" in columns and bool(columns & {"path", "label"})
-
-
-def _from_table(table: Table, path: Path, prefer_classes: bool) -> CaptionFile:
-    key = "label" if "path" not in table.columns or (prefer_classes and "label" in table.columns) else "path"
-    entries = []
-    for row in table.rows:
-        where = f"{path}, {table.unit} {row.number}"
-        if not row.cells.get(key):
-            raise UserError(f"{where}, has no {key}. Fill it in, or remove it.")
-        entries.append(Entry(row.cells[key], clean_captions(row.captions, f"{where},")))
-    return CaptionFile(entries, key == "label")
-
-
-def _from_document(document: dict[str, Any], path: Path, prefer_classes: bool) -> CaptionFile:
+def find_captions(
+    sheets: list[Sheet], is_name: IsName, reading: Reading, *, prefer_classes: bool = False
+) -> CaptionFile | None:
+    sought = Sought("caption", reading, is_name, ("path", "label", "id"))
+    document = sheets[0].document
     if isinstance(document.get("images"), list) and isinstance(document.get("annotations"), list):
-        return CaptionFile(list(_from_coco(document, path)), False)
-    # One record, or a list of them under a key such as "annotations".
-    for records in ([document], *(value for value in document.values() if isinstance(value, list))):
-        if table := json_table(records, path, _has_captions):
-            return _from_table(table, path, prefer_classes)
-    entries = [Entry(name, clean_captions(texts_in(v, f"{path}, {name!r}"), str(path))) for name, v in document.items()]
+        return CaptionFile(list(_from_coco(sheets[0], sought)), False)
+    tables = [table for sheet in sheets if (table := find_table(sheet, sought))]
+    # In {image: [records]} the key names the image, whatever ids the records have.
+    lists = [sheet for sheet in sheets[0].inner() if not tables and re.fullmatch("[A-Za-z_]+", sheet.name)]
+    lists = [] if any(is_name(sheet.name) for sheet in lists) else lists
+    if tables := tables or [table for sheet in lists if (table := find_table(sheet, sought))]:
+        files = [_from_table(table, is_name, prefer_classes) for table in tables]
+        return CaptionFile([entry for file in files for entry in file.entries], files[0].names_classes)
+    roles = by_names([name for name in document if not is_name(name)], reading, sheets[0])
+    if not document or "id" in roles or (roles and len(document) == 1):  # one record, and not {name: captions}
+        return None
+    texts = {name: texts_in(value, f"{sheets[0]}, {name!r}") for name, value in document.items()}
+    return CaptionFile([Entry(name.strip(), clean_captions(texts[name], str(sheets[0]))) for name in texts], False)
+
+
+def _from_folder(folder: Path, is_name: IsName, reading: Reading) -> CaptionFile:
+    found = ["/".join((*parts, name)) for parts, files in walk(folder) for name in files if name[-4:].lower() == ".txt"]
+    entries = []
+    with progress("Reading captions", len(found)) as meter:
+        for file in found:
+            entries.append(Entry(file[:-4], read_lines(folder / file, reading.encoding) if is_name(file[:-4]) else []))
+            meter.advance()
     return CaptionFile(entries, False)
 
 
-def _from_coco(document: dict[str, Any], path: Path) -> Iterator[Entry]:
-    try:
-        names = {image["id"]: str(image["file_name"]) for image in document["images"]}
-        for note in document["annotations"]:
-            if note["image_id"] not in names:
-                raise UserError(f"{path} has a caption for the image_id {note['image_id']}, which its images lack.")
-            yield Entry(names[note["image_id"]], clean_captions(texts_in(note["caption"], str(path)), str(path)))
-    except (KeyError, TypeError):
+def _from_table(table: Table, is_name: IsName, prefer_classes: bool) -> CaptionFile:
+    rows = list(table.rows)
+    order = ["label", "path", "id"] if prefer_classes else ["path", "label", "id"]
+    labels, ids = ({row.cells.get(column, "") for row in rows} for column in ("label", "id"))
+    if not prefer_classes and len(ids) > len(labels) and all(map(is_name, ids)):
+        order = ["path", "id"]
+    key = next(column for column in order if column in table.columns)
+    entries = []
+    for row in rows:
+        where = table.where(row.number)
+        if not row.cells.get(key):
+            raise UserError(f"{where}, has no {key}. Fill it in, or remove it.")
+        entries.append(Entry(row.cells[key], clean_captions(row.captions, f"{where},"), row.cells.get("id", "")))
+    return CaptionFile(entries, key == "label")
+
+
+def _from_coco(sheet: Sheet, sought: Sought) -> Iterator[Entry]:
+    """The annotations have the images' ids, and the list of images has their names."""
+    images, notes = (sheet.document[key] for key in ("images", "annotations"))
+    table = find_table(sheet._replace(content=notes), sought._replace(keys=("id",)))
+    if table is None or not all(isinstance(image, dict) and "id" in image for image in images):
         raise UserError(
-            f"{path} is not a COCO caption file: each image needs id and file_name, and each annotation image_id "
+            f"{sheet} is not a COCO caption file: each image needs id and file_name, and each annotation image_id "
             "and caption."
-        ) from None
+        )
+    names = {whole_number(str(image["id"])): image.get("file_name", image.get("filename")) for image in images}
+    prefix = "image_id " if any(names.values()) else ""  # so that an id is not taken for another image's name
+    for entry in _from_table(table._replace(columns={"id"}), sought.is_name, False).entries:
+        yield entry._replace(name=str(names.get(whole_number(entry.id)) or prefix + entry.id))

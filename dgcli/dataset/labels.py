@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from dgcli.core.errors import UserError
 from dgcli.core.limits import CLASSES
@@ -24,9 +24,48 @@ _SPLITS = {
 }
 _SPLIT_OF = {word + end: split for split, words in _SPLITS.items() for word in words for end in ("", "set")}
 
+# Words in the name of a folder or a list that tell nothing about its images.
+_FILLERS = {
+    "image", "images", "img", "imgs", "jpeg", "jpg", "png", "pics", "pictures", "data", "dataset", "files", "set",
+    "part", "split", "splits", "list", "lists", "kfold", "label", "labels", "classes", "annotations", "metadata",
+}  # fmt: skip
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+")
+
+MISSING = {"NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "nan", "NaN", "NAN", "-nan", "NULL", "null", "\\N"}
+"""How R, pandas, spreadsheets and databases write a missing value."""
+
 
 def split_named(name: str) -> str | None:
     return _SPLIT_OF.get(fold(name))
+
+
+def domain_and_split(name: str) -> tuple[str, str]:
+    """`art_painting_train_kfold` gives `art_painting` and `train`; `val_images` has no domain, and `photo` no split."""
+    splits = {split for word in _WORD.findall(name) if (split := split_named(word))}
+    if len(splits) > 1:
+        return name, ""
+    rest = _WORD.sub(lambda word: "" if word[0].lower() in _FILLERS or split_named(word[0]) else word[0], name)
+    return re.sub(r"([-_. /])[-_. /]+", r"\1", rest).strip("-_. /"), "".join(splits)
+
+
+def is_filler(name: str) -> bool:
+    """True of `images`, `JPEGImages` and `images_part_2`."""
+    words = _WORD.findall(name)
+    return bool(words) and all(word.lower() in _FILLERS for word in words)
+
+
+def domains_and_splits(names: Collection[str]) -> dict[str, tuple[str, str]]:
+    """Read the names of sibling folders or lists together. What all share, as `seg` in `seg_train`, is no domain."""
+    found = {name: domain_and_split(name) for name in names}
+    domains, splits = ({pair[side] for pair in found.values()} for side in (0, 1))
+    numbered = len(splits) == len(found) and len({re.sub(r"[-_. \d]", "", domain) for domain in domains}) == 1
+    return {name: ("" if len(domains) == 1 or numbered else domain, split) for name, (domain, split) in found.items()}
+
+
+def whole_number(name: str) -> str:
+    """`1` for `01`, `+1` and `1.0`, as spreadsheets and data frames rewrite it; any other name as it is."""
+    found = re.fullmatch(r"(?:\+|(-))?0*([0-9]+)(?:[.,]0+)?", name)
+    return name if found is None else (found[1] or "") + found[2]
 
 
 def composed(name: str) -> str:
@@ -39,8 +78,9 @@ def tidy(name: str) -> str:
 
 
 def normalized(name: str) -> str:
-    """Equal for `Sea lion` and `sea_lion`, but not for `1.5` and `15`."""
-    return re.sub(r"[-_ ]", " ", unicodedata.normalize("NFKC", tidy(name)).casefold().removesuffix("."))
+    """Equal for `Sea lion` and `sea_lion`, and for `1` and `1.0`, but not for `1.5` and `15`."""
+    plain = unicodedata.normalize("NFKC", tidy(name)).casefold().removesuffix(".")
+    return re.sub(r"[-_ ]", " ", whole_number(plain))
 
 
 def unify(pairs: Iterable[tuple[str, str]], what: str) -> dict[str, str]:

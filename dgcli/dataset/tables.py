@@ -1,34 +1,24 @@
-"""Reading CSV, TSV, JSON and JSON Lines as people save them."""
+"""Finding a table's header and rows, however people and spreadsheets saved it."""
 
 import csv
 import io
-import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from dgcli.core.errors import UserError
-from dgcli.core.names import fold
+from dgcli.core.log import say
+from dgcli.core.messages import first_few
+from dgcli.dataset.columns import Meanings, Reading, Wanted, by_cells, by_names, is_set
+from dgcli.dataset.image_names import names_image
+from dgcli.dataset.labels import MISSING
+from dgcli.dataset.sheets import Sheet
 
-SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json")
-
-# Where a table has two names for one column, the earlier wins.
-_COLUMNS = {
-    "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file",
-             "imagefile", "imagename", "image", "img", "imageid"),
-    "label": ("label", "class", "classname", "labelname", "category", "labels"),
-    "domain": ("domain", "domainname", "env", "environment"),
-    "caption": ("caption", "captions", "text", "texts", "sentence", "sentences", "description", "definition"),
-    "split": ("split", "subset", "partition", "set"),
-    "group": ("group", "groupid"),
-}  # fmt: skip
 _DELIMITERS = ("\t", ",", ";", "|")
 _TITLE_LINES = 50
-
-Accept = Callable[[set[str]], bool]
-"""Whether a header with these columns is the one sought."""
+_SAMPLE_ROWS = 100
+_PADDING = " \t\r\n\xa0\ufeff\u200b\x1a"
 
 
 class TableRow(NamedTuple):
@@ -38,138 +28,222 @@ class TableRow(NamedTuple):
 
 
 class Table(NamedTuple):
+    sheet: Sheet
     columns: set[str]
     ignored: list[str]
-    unit: str
-    """What `TableRow.number` counts: `line` or `record`."""
     rows: Iterator[TableRow]
+    guessed: bool = False
+    """Whether the cells had to show what a column holds."""
+    has_header: bool = True
+
+    def where(self, number: int) -> str:
+        return f"{self.sheet}, {'line' if isinstance(self.sheet.content, str) else 'record'} {number}"
 
 
-def _meanings(header: list[str], path: Path) -> dict[str, list[int]]:
-    """The positions of the columns we know. Only captions can take several, as in caption1, caption2."""
-    names = [fold("".join(name.split()).strip("#\"'\ufeff\u200b")) for name in header]
-    found = {}
-    for column, aliases in _COLUMNS.items():
-        plain = [name.rstrip("0123456789") for name in names] if column == "caption" else names
-        if alias := next((alias for alias in aliases if alias in plain), None):
-            positions = [position for position, name in enumerate(plain) if name == alias]
-            found[column] = sorted(positions, key=lambda position: (len(names[position]), names[position]))
-            if column != "caption" and len(found[column]) > 1 and len(found) > 1:
-                raise UserError(f"{path} has two columns called {alias!r}. Remove or rename one.")
-    if len(found) > 1 and len(found.get("path", ())) > 1:
-        raise UserError(f"{path} has two columns of paths with the same name. Remove or rename one.")
-    return found
+class Sought(NamedTuple):
+    """The kind of table to look for."""
+
+    wanted: Wanted
+    reading: Reading
+    is_name: Callable[[str], bool] = names_image
+    """Knows the names of images or classes, which reveals a table without a header."""
+    keys: tuple[str, ...] = ("path",)
+    """One of these columns must say what each row is about, unless there are none."""
+
+    def accepts(self, columns: Iterable[str]) -> bool:
+        found = set(columns)
+        return self.wanted in found and (not self.keys or not found.isdisjoint(self.keys))
 
 
-def _ignored(header: list[str], meanings: dict[str, list[int]]) -> list[str]:
-    used = {position for positions in meanings.values() for position in positions}
-    return [name.strip() for position, name in enumerate(header) if position not in used and name.strip()]
-
-
-def is_json(text: str, path: Path) -> bool:
-    return path.suffix.lower() in (".json", ".jsonl", ".ndjson") or bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
-
-
-def json_values(text: str, path: Path) -> list[Any]:
-    """The values of a JSON or JSON Lines file. Numbers stay as they were typed, since here they are names."""
-
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        content: dict[str, Any] = {}
-        for key, value in pairs:
-            if content.setdefault(key, value) != value:
-                raise UserError(f"{path} gives the key {key!r} twice in one object. Keep one, or use a list.")
-        return content
-
-    decoder = json.JSONDecoder(strict=False, parse_int=str, parse_float=str, object_pairs_hook=without_repeats)
-    start = re.compile(r"[^\s\ufeff\x1a,]")
-    values, position = [], 0
-    try:
-        while found := start.search(text, position):
-            value, position = decoder.raw_decode(text, found.start())
-            values.append(value)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}. Fix that line.") from None
-    except RecursionError:
-        raise UserError(f"{path} is nested too deeply to be a table or a caption file.") from None
-    return values[0] if len(values) == 1 and isinstance(values[0], list) else values
+def find_table(sheet: Sheet, sought: Sought) -> Table | None:
+    if not isinstance(sheet.content, str):
+        return _record_table(sheet, sought)
+    lines = ((number, line) for number, line in enumerate(_lines(sheet)) if line.strip(_PADDING + ",;|"))
+    top = list(islice(lines, _TITLE_LINES + _SAMPLE_ROWS))
+    return _headed_table(sheet, top, sought) or _headless_table(sheet, top[:_TITLE_LINES], sought)
 
 
 def texts_in(value: Any, where: str) -> list[str]:
     """A JSON value that should be one caption or a list of them."""
     items = value if isinstance(value, list) else [value]
-    texts = [item.get("caption", item.get("raw", item)) if isinstance(item, dict) else item for item in items]
+    texts = [_caption_of(item, where) if isinstance(item, dict) else item for item in items]
     if any(text is not None and not isinstance(text, str) for text in texts):
         raise UserError(f"{where}: a caption must be text or a list of texts.")
-    return [text for text in texts if text]
+    return [text for text in texts if text and text not in MISSING]
 
 
-def json_table(records: list[Any], path: Path, accept: Accept) -> Table | None:
+def _caption_of(record: dict[str, Any], where: str) -> Any:
+    for key in ("caption", "raw"):
+        if key in record:
+            return record[key]
+    positions = by_names(list(record), Reading(), where).get("caption")
+    return list(record.values())[positions[0]] if positions else record
+
+
+class _Layout:
+    """One header and what its columns hold, for turning cells into rows."""
+
+    def __init__(self, sheet: Sheet, header: Sequence[str], sought: Sought, sample: Sequence[Sequence[str]] = ()):
+        self.sheet, self.header, self.reading = sheet, [name.strip(_PADDING) for name in header], sought.reading
+        known = by_names(header, sought.reading, sheet)
+        self.guesses = by_cells(header, sample, known, sought.wanted) if sample else {}
+        self.meanings: Meanings = known | self.guesses
+        self._announced = False
+
+    def ignored(self) -> list[str]:
+        used = {position for role, positions in self.meanings.items() if role != "id" for position in positions}
+        return [name for position, name in enumerate(self.header) if name and position not in used]
+
+    def row(self, number: int, values: Sequence[Any], where: str) -> TableRow:
+        if not self._announced:
+            self._announce()
+        row = TableRow(number, {}, [])
+        for role, positions in self.meanings.items():
+            value = values[positions[0]]
+            if role == "caption":
+                row.captions.extend(text for position in positions for text in texts_in(values[position], where))
+            elif role == "label" and len(positions) > 1:
+                row.cells[role] = self._one_hot(positions, values, where)
+            elif not isinstance(value, list | dict):
+                row.cells[role] = ("null" if role == "label" else "") if value is None else str(value).strip()
+            elif role != "id":
+                raise UserError(f"{where}: its {role} must be one name or number.")
+        return row
+
+    def _announce(self) -> None:
+        self._announced = True
+        self.reading.note_use(self.header)
+        for role, positions in self.guesses.items():
+            names = first_few([self.header[position] for position in positions])
+            say(f"Taking the {role} from {names} in {self.sheet}; --columns {role}=COLUMN chooses another column")
+
+    def _one_hot(self, positions: list[int], values: Sequence[Any], where: str) -> str:
+        flags = {self.header[position]: is_set(str(values[position] or "").strip()) for position in positions}
+        marked = [name for name, flag in flags.items() if flag is not False]
+        if len(marked) > 1 or None in flags.values():
+            raise UserError(
+                f"{where}, marks {first_few(marked)}, but one-hot labels are a single 1 among zeros: an image has one "
+                "class. Correct the row, or name the class columns with --columns label=A+B+C."
+            )
+        return marked[0] if marked else "null"
+
+
+def _record_table(sheet: Sheet, sought: Sought) -> Table | None:
+    records: Sequence[Any] = _transposed(sheet.document, sheet, sought) or sheet.content
     if not records or not all(isinstance(record, dict) for record in records):
         return None
-    layouts = {keys: _meanings(list(keys), path) for keys in {tuple(record) for record in records}}
-    columns = {column for meanings in layouts.values() for column in meanings}
-    if not accept(columns):
-        return None
-
-    def rows() -> Iterator[TableRow]:
-        for number, record in enumerate(records, 1):
-            values, row, where = list(record.values()), TableRow(number, {}, []), f"{path}, record {number}"
-            for column, positions in layouts[tuple(record)].items():
-                value = values[positions[0]]
-                if column == "caption":
-                    row.captions.extend(text for position in positions for text in texts_in(values[position], where))
-                elif isinstance(value, list | dict | float):
-                    raise UserError(f"{where}: its {column} must be one name or number.")
-                else:
-                    row.cells[column] = "" if value is None else str(value).strip()
-            if record:
-                yield row
-
-    ignored = sorted({name for keys, meanings in layouts.items() for name in _ignored(list(keys), meanings)})
-    return Table(columns, ignored, "record", rows())
+    samples: dict[tuple[str, ...], list[list[str]]] = {}
+    for record in records:
+        if len(sample := samples.setdefault(tuple(record), [])) < _SAMPLE_ROWS:
+            sample.append([str(value) if isinstance(value, str | bool) else "" for value in record.values()])
+    for guess in (False, True):
+        layouts = {keys: _Layout(sheet, keys, sought, sample if guess else ()) for keys, sample in samples.items()}
+        columns = {role for layout in layouts.values() for role in layout.meanings}
+        if sought.accepts(columns):
+            rows = (
+                layouts[tuple(record)].row(number, list(record.values()), f"{sheet}, record {number}")
+                for number, record in enumerate(records, 1)
+                if record
+            )
+            ignored = sorted({name for layout in layouts.values() for name in layout.ignored()})
+            return Table(sheet, columns, ignored, rows, guess)
+        if sheet.document and len(records) == 1:  # one record is too little to guess from
+            break
+    return None
 
 
-def delimited_table(text: str, path: Path, accept: Accept) -> Table | None:
+def _transposed(document: dict[str, Any], sheet: Sheet, sought: Sought) -> list[dict[str, Any]]:
+    """The records of a JSON object that has a list or an object for each column, as pandas writes it."""
+    columns = [dict(enumerate(column)) if isinstance(column, list) else column for column in document.values()]
+    if not all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns):
+        return []
+    if not sought.accepts(by_names(list(document), sought.reading, sheet)):
+        return []
+    return [{name: column[row] for name, column in zip(document, columns, strict=True)} for row in columns[0]]
+
+
+def _headed_table(sheet: Sheet, top: list[tuple[int, str]], sought: Sought) -> Table | None:
     """Find the header, below any title, and with it the separator."""
-    for skipped, line in islice(_filled_lines(text), _TITLE_LINES):
-        options = [(delimiter, _cells(line, delimiter)) for delimiter in _DELIMITERS]
-        delimiter, header = max(options, key=lambda option: len(_meanings(option[1], path)))
-        meanings = _meanings(header, path)
-        if accept(set(meanings)):
-            rows = _rows(_records(text, path, delimiter, skipped + 1), path, header, meanings, delimiter)
-            return Table(set(meanings), _ignored(header, meanings), "line", rows)
+    split = {delimiter: [_cells(line, delimiter) for _, line in top] for delimiter in _DELIMITERS}
+    for guess in (False, True):
+        for index, (skipped, _) in enumerate(top[:_TITLE_LINES]):
+            options = []
+            for delimiter, lines in split.items():
+                header, below = lines[index], [cells for cells in lines[index + 1 :] if cells != lines[index]]
+                if not guess:
+                    options.append((delimiter, _Layout(sheet, header, sought)))
+                elif below and 1 < len(header) <= len(below[0]) and not any(map(sought.is_name, header)):
+                    sample = [cells for cells in below if sum(map(bool, cells)) > 1]
+                    options.append((delimiter, _Layout(sheet, header, sought, sample)))
+            if accepted := [option for option in options if sought.accepts(option[1].meanings)]:
+                delimiter, layout = max(accepted, key=lambda option: len(option[1].meanings))
+                rows = _rows(_records(sheet, delimiter, skipped + 1), layout, delimiter)
+                return Table(sheet, set(layout.meanings), layout.ignored(), rows, guess)
     return None
 
 
-def headless_table(text: str, path: Path, is_name: Callable[[str], bool]) -> Table | None:
-    """Lines of a name and a caption, without a header."""
-    for skipped, line in islice(_filled_lines(text), _TITLE_LINES):
-        for delimiter in _DELIMITERS:
-            if len(cells := _cells(line, delimiter)) > 1 and is_name(cells[0].strip()):
-                records = _records(text, path, delimiter, skipped)
-                rows = _rows(records, path, ["path", "caption"], {"path": [0], "caption": [1]}, delimiter)
-                return Table({"path", "caption"}, [], "line", rows)
+def _headless_table(sheet: Sheet, top: list[tuple[int, str]], sought: Sought) -> Table | None:
+    """Lines of a name and its caption or label, or of whatever --columns gives by number."""
+    numbered = any(name.isdigit() for name in sought.reading.columns.values())
+    for delimiters in (_DELIMITERS, (" ",)):
+        lines = [(skipped, delimiter, _cells(line, delimiter)) for skipped, line in top for delimiter in delimiters]
+        if numbered:  # a title has no image's name in it, but then neither has a row of ids
+            lines.sort(key=lambda line: not any(map(names_image, line[2])))
+        for skipped, delimiter, cells in lines:
+            header = [str(number) for number in range(1, len(cells) + 1)] if numbered else _roles(cells, sought)
+            if delimiter == " " and not numbered and not (cells and is_file_id(cells[0])):
+                continue
+            if sought.accepts((layout := _Layout(sheet, header, sought)).meanings):
+                rows = _rows(_records(sheet, delimiter, skipped), layout, delimiter, has_header=False)
+                return Table(sheet, set(layout.meanings), [], rows, guessed=True, has_header=False)
+    if sought.wanted == "label" and top and all(names_image(line.strip(_PADDING)) for _, line in top):
+        paths = enumerate((line.strip(_PADDING) for line in _lines(sheet)), 1)
+        rows = (TableRow(number, {"path": path}, []) for number, path in paths if path)
+        return Table(sheet, {"path"}, [], rows, guessed=True, has_header=False)
     return None
 
 
-def _filled_lines(text: str) -> Iterator[tuple[int, str]]:
-    return ((number, line) for number, line in enumerate(io.StringIO(text, newline="")) if line.strip())
+def is_file_id(name: str) -> bool:
+    """Whether this could not be the first word of a sentence."""
+    return names_image(name) or (len(name) > 4 and bool(re.fullmatch(r"[\w/\\.-]*\d[\w.-]*", name)))
+
+
+def _roles(cells: list[str], sought: Sought) -> list[str]:
+    """The header that a row of a table without one implies."""
+    if len(cells) < 2 or not sought.is_name(cells[0]):
+        return [sought.wanted, "path"] if len(cells) == 2 and names_image(cells[1]) and cells[0] else []
+    if sought.wanted == "label":
+        return ["path", "label"] if cells[1] and not any(cells[2:]) else []
+    return ["path", "number", "caption"] if any(cells[2:]) and cells[1].isdigit() else ["path", "caption"]
+
+
+def _lines(sheet: Sheet) -> Iterator[str]:
+    return io.StringIO(str(sheet.content), newline="")
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
+    if delimiter == " ":  # both a path and what follows it may hold spaces
+        words = re.split("([ \t\xa0]+)", line.strip(_PADDING))
+        end = next((i for i, word in enumerate(words) if names_image(word.strip('"'))), 0) + 1
+        rest = "".join(words[end + 1 :])
+        return ["".join(words[:end]).strip('"'), *(rest.split() if re.fullmatch(r"[-\d\s.]*", rest) else [rest])]
     try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     except csv.Error:
         return []
+    return [cell.strip(_PADDING) for cell in cells]
 
 
-def _records(text: str, path: Path, delimiter: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
+def _records(sheet: Sheet, delimiter: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
     def reader(quoting: Any) -> Any:
         lines = islice(io.StringIO(text, newline=""), skipped, None)
         return csv.reader(lines, delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True)
 
+    if delimiter == " ":
+        yield from enumerate((_cells(line, " ") for line in islice(_lines(sheet), skipped, None)), skipped + 1)
+        return
     # Spaces after a closing quotation mark are harmless; one that is never closed would swallow the rows below.
-    text = re.sub(rf'(?<=") +(?={re.escape(delimiter)}|\r|\n|\Z)', "", text)
+    text = re.sub(rf'(?<=") +(?={re.escape(delimiter)}|\r|\n|\Z)', "", str(sheet.content))
     # Many programs write tabs with no quoting at all, so that a caption may start with a quotation mark.
     unquoted = delimiter == "\t" and not _parses(reader(csv.QUOTE_MINIMAL))
     records, number = reader(csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL), skipped + 1
@@ -179,7 +253,7 @@ def _records(text: str, path: Path, delimiter: str, skipped: int) -> Iterator[tu
             number = skipped + records.line_num + 1
     except csv.Error as error:
         raise UserError(
-            f"{path}, line {number}: {error}. A cell is far too long, or a quotation mark is not closed; "
+            f"{sheet}, line {number}: {error}. A cell is far too long, or a quotation mark is not closed; "
             'write one inside a quoted cell as "".'
         ) from None
 
@@ -192,26 +266,20 @@ def _parses(records: Iterator[list[str]]) -> bool:
 
 
 def _rows(
-    records: Iterator[tuple[int, list[str]]],
-    path: Path,
-    header: list[str],
-    meanings: dict[str, list[int]],
-    delimiter: str,
+    records: Iterator[tuple[int, list[str]]], layout: _Layout, delimiter: str, *, has_header: bool = True
 ) -> Iterator[TableRow]:
-    width, titles = len(header), [name.strip() for name in header]
-    single = {column: positions[0] for column, positions in meanings.items() if column != "caption"}
+    width = len(layout.header)
     for number, raw in records:
-        cells = [cell.strip(" \t\r\n\xa0\ufeff\u200b\x1a") for cell in raw]
-        filled = sum(map(bool, cells))
-        if not filled or cells == titles or (filled == 1 and cells[0].startswith("#")):
+        cells: list[Any] = [cell.strip(_PADDING) for cell in raw]
+        filled, where = sum(map(bool, cells)), f"{layout.sheet}, line {number}"
+        if not filled or cells == layout.header or (cells[0].startswith("#") and (filled == 1 or delimiter == " ")):
             continue
-        if any(cells[width:]):
-            if width - 1 not in meanings.get("caption", ()):
+        if any(rest := cells[width:]):
+            if width - 1 not in layout.meanings.get("caption", ()):
                 raise UserError(
-                    f"{path}, line {number}, has {len(cells)} cells but the header has {width}. "
+                    f"{where}, has {len(cells)} cells but the table has {width} columns. "
                     f"Put quotation marks around a cell that holds {delimiter!r}."
                 )
-            cells[width - 1] = f"{delimiter} ".join(filter(None, cells[width - 1 :]))
-        cells += [""] * (width - len(cells))
-        captions = [cells[position] for position in meanings.get("caption", ()) if cells[position]]
-        yield TableRow(number, {column: cells[position] for column, position in single.items()}, captions)
+            parts = list(filter(None, [cells[width - 1], *rest]))
+            cells[width - 1] = parts if delimiter == "\t" and not has_header else f"{delimiter} ".join(parts)
+        yield layout.row(number, cells + [""] * (width - len(cells)), where)

@@ -6,9 +6,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dgcli.core.errors import UserError
-from dgcli.core.text import read_text
 from dgcli.dataset.captions import clean_caption, read_caption_file
-from tests.support.own_data import CLASSES, PATHS, SAVED_FORMS, load, make_images, prepare, prepared, refusal, write
+from dgcli.dataset.columns import Reading
+from tests.support.own_data import (
+    CLASSES,
+    PATHS,
+    SAVED_FORMS,
+    load,
+    make_images,
+    prepare,
+    prepared,
+    refusal,
+    saved,
+    workbook,
+    write,
+)
 
 CAPTIONS = {path: [f'Un "émeu", très près; n° {number}', "Two."] for number, path in enumerate(PATHS)}
 PAIRS = [(path, text) for path, texts in CAPTIONS.items() for text in texts]
@@ -47,6 +59,9 @@ FILES = {
             "annotations": [{"image_id": PATHS.index(path), "caption": text} for path, text in PAIRS],
         }
     ),
+    "ids": lambda: plain([("id", "label", "caption"), *((path[:-4], "x", text) for path, text in PAIRS)]),
+    "numbered": lambda: plain([(path, str(i % 2), text) for i, (path, text) in enumerate(PAIRS)]),
+    "flickr30k": lambda: SAVED_FORMS["bars"]([("image_name", "n", "comment"), *((p, "0", t) for p, t in PAIRS)]),
     "no header": lambda: plain(PAIRS),
     "flickr tokens": lambda: "".join(f"{path}#{i % 2}\t{text}\n" for i, (path, text) in enumerate(PAIRS)),
 }
@@ -112,24 +127,22 @@ def test_faulty_captions_are_refused_with_the_cause(content, cause):
     assert cause in refusal("images", "--captions", write("c.txt", content))
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("café", "cp1252"),
-        ("Ein großer Vogel über dem Meer", "cp1252"),
-        ("un pájaro pequeño, très âgé, não é", "cp1252"),
-        ("Это маленькая птица с красной головой и чёрными крыльями", "cp1251"),
-        ("Αυτό είναι ένα μικρό πουλί με κόκκινο κεφάλι", "cp1253"),
-        ("이 새는 머리가 빨갛고 날개가 검은색입니다", "cp949"),
-        ("यह एक छोटी चिड़िया है", "utf-8"),
-        ("é ~|~ 🐦 §±", "utf-8"),
-        ("path,label\na.png,é\n", "utf-16-le"),
-        ("path,label\na.png,é\n", "utf-32"),
-        ("", "utf-8"),
-    ],
-)
-def test_text_in_any_usual_encoding(text, encoding):
-    assert read_text(write("text.txt", text.encode(encoding))) == text
+@given(saved([("image", "caption"), *PAIRS]))
+def test_any_way_of_saving_captions_gives_the_same_captions(content):
+    entries = read_caption_file(write("any.csv", content), PATHS.__contains__, Reading()).entries
+    assert [(entry.name, *entry.texts) for entry in entries] == PAIRS
+
+
+def test_captions_in_a_workbook_or_in_columns_of_any_name():
+    assert captions_of(prepared("images", "--captions", workbook("c.xlsx", [("File", "Text"), *PAIRS]))) == CAPTIONS
+    path = write("c.csv", plain([("pic", "de", "en"), *((path, "Ein Tier", text) for path, text in PAIRS)]))
+    assert captions_of(prepared("images", "--captions", path, "--columns", "caption=en")) == CAPTIONS
+    assert "--columns" in refusal("images", "--captions", path)
+
+
+def test_a_missing_caption_is_no_caption():
+    path = write("c.csv", plain([("path", "caption"), (PATHS[0], "A cat."), (PATHS[1], "nan"), (PATHS[2], "#N/A")]))
+    assert prepared("images", "--captions", path).captions == [["A cat."]]
 
 
 @pytest.mark.parametrize("noise", ["\n", "\r\n", "\v", "\f", "\x1c", "\x85", "\u2028", "\u2029", "|||", "\ufffd", "\0"])
@@ -149,7 +162,7 @@ CELLS = st.lists(WORDS | st.sampled_from(',,\n\r"\t\0') | st.text(max_size=3)).m
 @given(st.binary() | CELLS | CELLS.map("path,caption\n".__add__) | (VALUES | COCO).map(json.dumps))
 def test_any_caption_file_gives_a_result_or_our_error(content):
     try:
-        entries = read_caption_file(write("any.txt", content), "a.png".__eq__).entries
+        entries = read_caption_file(write("any.txt", content), "a.png".__eq__, Reading()).entries
     except UserError as error:
         assert "any.txt" in str(error)
     else:

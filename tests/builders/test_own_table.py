@@ -3,13 +3,26 @@ import shutil
 import unicodedata
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from builders.own.table import read_table
+from builders.options import Options
+from builders.own.build import build
 from dgcli.core.errors import UserError
-from tests.support.own_data import PATHS, SAVED_FORMS, load, make_images, prepare, prepared, refusal, write
+from tests.support.own_data import (
+    PATHS,
+    SAVED_FORMS,
+    load,
+    make_images,
+    prepare,
+    prepared,
+    refusal,
+    saved,
+    workbook,
+    write,
+)
 
 ROWS = [["path", "label", "domain"], *([f"images/{path}", *path.split("/")[1::-1]] for path in PATHS)]
 RECORDS = [dict(zip(ROWS[0], row, strict=True)) for row in ROWS[1:]]
@@ -19,6 +32,12 @@ FORMS = {
     **{name: ("table.csv", lambda save=save: save(ROWS)) for name, save in SAVED_FORMS.items()},
     "json lines": ("table.jsonl", lambda: "\r\n\r\n".join(map(json.dumps, RECORDS)).encode("utf-8-sig")),
     "json": ("table.json", lambda: json.dumps(RECORDS, indent=1)),
+    "json under a key": ("table.json", lambda: json.dumps({"version": 1, "data": RECORDS})),
+    "json columns": ("table.json", lambda: json.dumps({key: [row[key] for row in RECORDS] for key in ROWS[0]})),
+    "paths from another machine": ("table.csv", lambda: plain(ROWS).replace("images/", "/kaggle/input/x/images/")),
+    "paths from a folder below": ("table.csv", lambda: plain(ROWS).replace("images/", "")),
+    "bare names": ("table.csv", lambda: plain([ROWS[0], *([row[0][-5:], *row[1:]] for row in ROWS[1:])])),
+    "unknown name for the paths": ("table.csv", lambda: plain([["Bild", *ROWS[0][1:]], *ROWS[1:]])),
     "other names": ("table.txt", lambda: plain([["File Name", "Class", "env"], *ROWS[1:]])),
     "absolute paths": ("else/where.csv", lambda: plain(ROWS).replace("images/", f"{Path.cwd()}/images/")),
     "paths that climb": ("else/where.csv", lambda: plain(ROWS).replace("images/", "../images/")),
@@ -82,7 +101,7 @@ def test_an_image_may_have_a_row_for_each_caption():
         (["path,label", "a", "b,c"], "line 3, has 3 cells"),
         (["path,label", '"a', "b"], "line 2: unexpected end"),
         (["path,label,label", "a,b"], "two columns called 'label'"),
-        (["path,species", "a"], "no columns called path and label"),
+        (["path,colour,size", "a,b"], "--columns path=COLUMN,label=COLUMN"),
         (["path,label"], "no rows"),
         (["path,label", f"a\nimages/{PATHS[0]},b"], "the labels 'a' and 'b'"),
         (["path,label,caption", "a," + "x" * 10_001], "limit of 10,000"),
@@ -101,6 +120,71 @@ def test_missing_files_are_listed_together_and_can_be_skipped():
     assert len(load().samples) == 12
 
 
+@given(saved(ROWS))
+def test_any_way_of_saving_a_table_gives_the_same_samples(content):
+    dataset = build("folder", Options(write("any.csv", content)), Path("made"))
+    samples = dataset.samples
+    columns = zip(samples.path, samples.label, samples.domain, strict=True)
+    assert [[path, dataset.classes[label], dataset.domains[domain]] for path, label, domain in columns] == ROWS[1:]
+
+
+def test_workbooks_and_parquet_files_give_the_same_dataset():
+    book = workbook("t.xlsx", [["Read me"]], [["My images"], [], *([None, *row] for row in ROWS)])
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), "t.parquet")
+    assert prepared(book).fingerprint == prepared("t.parquet").fingerprint == prepared("images").fingerprint
+    assert "Cannot read bad.xlsx" in refusal(write("bad.xlsx", "path,label"))
+    assert "Save it as .xlsx" in refusal(write("old.xls", "x"))
+
+
+def test_a_workbook_has_numbers_errors_and_a_sheet_for_each_split():
+    rows = [[f"images/{path}", label] for path, label in zip(PATHS, [1, 2.0, "#N/A", "1", 2], strict=False)]
+    dataset = prepared(workbook("t.xlsx", Train=[["file", "class"], *rows[:3]], Test=[["file", "class"], *rows[3:]]))
+    assert (dataset.classes, dataset.samples.split) == (["1", "2"], ["test", "train", "test", "train"])
+
+
+def test_one_number_in_several_spellings_is_one_class_or_group():
+    path = table("path,label,group", "1,7", "1.0,7.0", "01,007", "1.5,8", "15,9", "-1,10")
+    assert "1 / 01 / 1.0" in prepare(path).err
+    assert (load().classes, load().samples.group) == (["-1", "1", "1.5", "15"], [0, 1, 1, 1, 2, 3])
+    assert prepared(table("path,label", "1", "01"), "--literal", "01").classes == ["01", "1"]
+    assert prepared(table("path,label", "01", "02")).classes == ["01", "02"]
+
+
+@pytest.mark.parametrize("word", ["NA", "nan", "NULL", "#N/A"])
+def test_missing_labels_and_groups_are_said_and_can_be_real_names(word):
+    path = table("path,label,group", f"a,{word}", f"a,{word}", "None,p", "None,p", f"{word},q")
+    messages = prepare(path).err
+    assert f"1 image whose label is missing ({word})" in messages
+    assert f"group of 2 images is missing ({word})" in messages
+    assert (load().classes, load().samples.group) == (["None", "a"], [0, 0, 1, 2])
+    dataset = prepared(path, "--literal", word)
+    assert (set(dataset.classes), len(set(dataset.samples.group))) == ({"a", "None", word}, 3)
+
+
+def test_a_label_with_its_own_folder_is_a_real_name():
+    paths = ["NA/1.png", "1/1.png", "01/1.png"]
+    make_images("world", paths)
+    dataset = prepared(write("world/t.csv", plain([("path", "label"), *((path, path[:-6]) for path in paths)])))
+    assert dataset.classes == ["01", "1", "NA"]
+
+
+def test_blank_labels_are_left_out_of_the_test_split_or_on_request():
+    assert len(prepared(table("path,label,split", "a,train", "b,train", ",test")).samples) == 2
+    assert len(prepared(table("path,label", "a", "b", ""), "--skip-bad").samples) == 2
+
+
+def test_columns_are_named_or_ignored_by_flag():
+    path = table("pic,category,Tier art,site,set", "x,a,north,1", "x,b,north,2", "y,a,south,3")
+    dataset = prepared(path, "--columns", "label=tier_art,domain=site", "--columns", "split=")
+    assert (dataset.classes, dataset.domains, dataset.protocol) == (["a", "b"], ["north", "south"], "random")
+    assert "label=tier names no column" in refusal(path, "--columns", "label=tier,split=")
+    assert "Did you mean 'label'" in refusal(path, "--columns", "lable=site")
+    assert "label=site names no column" in refusal("images/art", "--columns", "label=site")
+    path = write("t.txt", "".join(f"images/{path} {path[-5]} {len(path.split('/')[0])}\n" for path in PATHS))
+    assert "--columns" in refusal(path)
+    assert prepared(path, "--columns", "path=1,label=2,domain=3").domains == ["3", "5"]
+
+
 WORDS = st.sampled_from(["path", "label", "domain", "split", "group", "caption", "train", "a.png", "b", "..", ""])
 VALUES = st.recursive(
     WORDS | st.none() | st.integers() | st.floats() | st.text(max_size=4),
@@ -117,7 +201,7 @@ CELLS = st.lists(WORDS | st.sampled_from(',,,\n\n\r";\t/\\\0') | st.text(max_siz
 )
 def test_any_table_gives_a_result_or_our_error(content):
     try:
-        listing = read_table(write("any.txt", content)).listing
+        listing = build("folder", Options(write("any.txt", content)), Path("made"))
     except UserError as error:
         assert "any.txt" in str(error)
     else:

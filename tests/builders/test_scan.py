@@ -53,6 +53,10 @@ def linked(root):
 
 FORMS = {
     "wrappers": wrapped,
+    "a wrapper in each domain": lambda root: make_images(root, rename=lambda path: path.replace("/", "/images/", 1)),
+    "a wrapper in one domain": lambda root: make_images(root, rename=lambda path: path.replace("art/", "art/v2/")),
+    "wrappers of any name": lambda root: make_images(root, rename=lambda path: path.replace("/", f"/{path[0]}x/", 1)),
+    "domains in themselves": lambda root: make_images(root, rename=lambda path: f"{path.split('/')[0]}/{path}"),
     "litter": littered,
     "links": linked,
     "zip": lambda root: shutil.make_archive("a", "zip", wrapped(root)),
@@ -94,7 +98,16 @@ def test_classes_that_differ_only_in_case_within_a_domain_stay_apart():
 
 @pytest.mark.parametrize(
     ("layout", "domains"),
-    [("{s}/{c}/{d}.png", ["all"]), ("{s}/{d}/{c}/1.png", ["x", "y"]), ("{d}/{s}/{c}/1.png", ["x", "y"])],
+    [
+        ("{s}/{c}/{d}.png", ["all"]),
+        ("{s}/{d}/{c}/1.png", ["x", "y"]),
+        ("{d}/{s}/{c}/1.png", ["x", "y"]),
+        *((layout + "/{c}/{d}.png", ["all"]) for layout in ("{s}_images", "seg_{s}/seg_{s}", "{s}/{s}", "{s}2017")),
+        *(
+            (layout + "/{c}/1.png", ["x", "y"])
+            for layout in ("{d}_{s}", "{d}/images/{s}", "{d}/{s}/images", "{d}/{s} data")
+        ),
+    ],
 )
 def test_split_folders_are_splits_not_domains(layout, domains):
     splits = {"Train": "train", "val": "validation", "test": "test"}
@@ -114,6 +127,8 @@ def test_split_folders_are_splits_not_domains(layout, domains):
         (["cat/young/1.png", "dog/old/1.png"], "have a class folder in common"),
         (["train/a/1.png", "test/a/1.png", "extra/a/1.png"], "look like splits"),
         (["train/1.png", "test/1.png"], "splits with no class folders"),
+        (["train_images/1.png", "test_images/1.png", "extra/1.png"], "splits with no class folders"),
+        (["train_images/a/1.png", "test_images/a/1.png", "extra/a/1.png"], "look like splits"),
         (["art/cat/1.dng"], "holds no images"),
     ],
 )
@@ -140,3 +155,29 @@ def test_the_current_folder_can_be_the_dataset():
     first = prepared(make_images("."))
     make_images("runs", ["one/explain/tsne.png"])
     assert prepared(".").fingerprint == first.fingerprint
+
+
+@pytest.mark.parametrize("others", ["test/unknown", "test/test", "test_images", "test/images", "seg_pred/seg_pred"])
+def test_unlabelled_images_are_left_out_and_give_no_class(others):
+    paths = [f"{split}/{label}/1.png" for split in ("train", "val") for label in "ab"]
+    outcome = prepare(make_images(paths=[*paths, f"{others}/9.png"]), "--json")
+    assert (outcome.json["classes"], outcome.json["splits"]) == (["a", "b"], {"train": 2, "validation": 2})
+    assert f"1 unlabelled image, outside any class folder: {others}/9.png" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("folders", "domains", "classes"),
+    [
+        ("train/a train/unknown test/unknown", ["all"], ["a", "unknown"]),
+        ("train/a train/b test/a test/unknown", ["all"], ["a", "b", "unknown"]),
+        ("train_station/a train_station/b road/a", ["road", "train_station"], ["a", "b"]),
+        ("x/train x/bus y/train y/bus", ["x", "y"], ["bus", "train"]),
+        ("x/a/young x/a/old y/a/young y/b/old", ["x", "y"], ["a", "b"]),
+        ("train/x/a train/x/b test/y/a test/y/b", ["x", "y"], ["a", "b"]),
+        ("a/images b/images", ["all"], ["a", "b"]),
+        ("train/a/images train/b/images val/images test/images", ["all"], ["a", "b"]),
+    ],
+)
+def test_names_that_only_look_like_splits_wrappers_or_placeholders(folders, domains, classes):
+    dataset = prepared(make_images(paths=[f"{folder}/1.png" for folder in folders.split()]))
+    assert (dataset.domains, dataset.classes) == (domains, classes)

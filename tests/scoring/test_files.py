@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from dgcli.core.errors import UserError
 from dgcli.scoring.files import read_pair
 from tests.support.cli import dgcli
+from tests.support.own_data import SAVED_FORMS, workbook, write
 
 FOUND = {"1": "a café with a red door", "2": "", "3": "naïve grey wings"}
 EXPECTED = {"1": ["the café is red", "a red door"], "2": ["a blue bird", "a bird"], "3": ["grey wings", "long wings"]}
@@ -77,8 +78,12 @@ def test_other_line_breaks_stay_inside_their_line():
         ('{"1": "a", "1": "b"}', '{"1": "a"}', "'1' twice"),
         ('{"7": "a"}', '{"1": "a"}', "such as image '7'"),
         ('{"1": "a', "a", "file0.txt, line 1, is not valid JSON"),
-        ('[{"caption": "a"}]', "a", "Entry 1 of file0.txt has no image_id"),
-        ('{"1": null}', "a", "where the sentence of '1' should be"),
+        ('[{"id": 1, "caption": "a"}, {"caption": "b"}]', "a", "file0.txt, record 2, has no id"),
+        ('[{"id": 1, "score": 2}]', "a", "no captions in the records of file0.txt"),
+        ("a.png,x,y\nb.png,x,y\n", "a\nb\n", "file0.txt names its images"),
+        ("1,2,a.png,a red bird\n3,4,b.png,a bird\n", "a\nb\n", "--columns"),
+        ('{"1.png": "a"}', '{"x/1.png": "a", "y/1.png": "b"}', "could be any of x/1.png, y/1.png"),
+        ('{"1": null}', "a", "file0.txt holds no sentences"),
         ("", "a", "file0.txt holds no sentences"),
         pytest.param("a" * 10_001, "a", "10,000", id="too long"),
     ],
@@ -109,3 +114,76 @@ def test_the_command_prints_scores_times_100():
     assert "no candidate" in outcome.err
     assert "75.0" in dgcli("score", "file0.txt", "file1.txt", "--no-meteor").out
     assert "absent.txt" in dgcli("score", "absent.txt", "file1.txt", status=2).err
+
+
+NAMED = {"barn/1.png": "a goat, on a wall", "barn/2.png": "two hens peck", "yard/3.png": "a grey cat sleeps"}
+PAIRS = list(NAMED.items())
+plain = SAVED_FORMS["plain"]
+CAPTION_FILES = {
+    **{name: lambda save=save: save([("image", "caption"), *PAIRS]) for name, save in SAVED_FORMS.items()},
+    "no header": lambda: plain(PAIRS),
+    "no header or quotes": lambda: "".join(f"{name},{text}\n" for name, text in PAIRS),
+    "other header": lambda: plain([("photo", "prediction"), *PAIRS]),
+    "caption first": lambda: plain([pair[::-1] for pair in PAIRS]),
+    "tokens": lambda: "".join(f"{name}#0\t{text}\n" for name, text in PAIRS),
+    "spaces": lambda: "".join(f"{name} {text}\n" for name, text in PAIRS),
+    "flickr30k": lambda: "image_name| comment_number| comment\n" + "".join(f"{n}| 0| {t}\n" for n, t in PAIRS),
+    "ids": lambda: "".join(f"{name[5]}\t{text}\n" for name, text in PAIRS),
+    "ids with a header": lambda: plain([("id", "caption"), *((name[5], text) for name, text in PAIRS)]),
+    "row numbers": lambda: plain([("id", "file", "text"), *((str(3 - n), *pair) for n, pair in enumerate(PAIRS))]),
+    "json lines": lambda: "\n".join(json.dumps({"file_name": name, "text": text}) for name, text in PAIRS),
+    "data frame": lambda: json.dumps({"image": dict(enumerate(NAMED)), "caption": dict(enumerate(NAMED.values()))}),
+    "karpathy": lambda: json.dumps({"images": [{"filename": n, "sentences": [{"raw": t}]} for n, t in PAIRS]}),
+    "coco": lambda: json.dumps(
+        {
+            "images": [{"id": number, "file_name": name} for number, name in enumerate(NAMED)],
+            "annotations": [{"id": 7, "image_id": number, "caption": t} for number, t in enumerate(NAMED.values())],
+        }
+    ),
+}
+
+
+@pytest.mark.parametrize("form", CAPTION_FILES)
+def test_headers_and_names_are_never_scored_as_words(form):
+    theirs = json.dumps({name: f"about {text}" for name, text in PAIRS})
+    found, expected = pair(CAPTION_FILES[form](), theirs)
+    assert sorted((text, *expected[image]) for image, text in found.items()) == sorted(
+        (text, f"about {text}") for text in NAMED.values()
+    )
+    assert pair(theirs, CAPTION_FILES[form]())[1] == {name: [text] for name, text in PAIRS}
+
+
+def test_coco_results_go_by_id_even_if_the_file_names_are_other_numbers():
+    results = [{"image_id": number, "caption": "a"} for number in range(3)]
+    assert pair(json.dumps(results), CAPTION_FILES["coco"]())[1] == {str(n): [t] for n, (_, t) in enumerate(PAIRS)}
+
+
+def test_records_under_each_id_stay_with_that_id():
+    references = {
+        image: [{"image_id": int(image), "id": 5, "caption": t} for t in ts] for image, ts in EXPECTED.items()
+    }
+    assert pair(dumps(FOUND), dumps(references)) == (FOUND, EXPECTED)
+
+
+def test_a_folder_a_workbook_and_a_lone_column():
+    for name, text in PAIRS:
+        write(f"texts/{name[:-4]}.txt", f"{text}\nanother\n")
+    found, expected = read_pair(workbook("c.xlsx", [("Image", "Caption"), *PAIRS]), [Path("texts")])
+    assert (found, expected) == (NAMED, {name: [text, "another"] for name, text in PAIRS})
+    column = write("c.csv", 'caption\n"a goat, on a wall"\ntwo hens\n')
+    assert read_pair(column, [write("r.txt", "a\nb\n")])[0] == {"1": "a goat, on a wall", "2": "two hens"}
+
+
+def test_sentences_that_start_with_a_number_or_a_comma_stay_whole():
+    lines = ["2 dogs play", "3, maybe 4, birds", "1,000 birds fly", "Well, a cat", "a photo called cat.png, open"]
+    assert list(pair("\n".join(lines), "\n".join(lines))[0].values()) == lines
+
+
+def test_flags_name_the_columns_and_the_encoding():
+    write("c.txt", "żółw\tmały żółw\nkot\tszary kot\n".encode("cp1250"))
+    write("r.txt", "kot\tszary kot\nżółw\tmały żółw\n".encode("cp1250"))
+    flags = ("--no-meteor", "--json", "--encoding", "cp1250")
+    assert "--columns path=1,caption=2" in dgcli("score", "c.txt", "r.txt", *flags, status=2).err
+    assert dgcli("score", "c.txt", "r.txt", *flags, "--columns", "path=1,caption=2").json["ROUGE-L"] == 100
+    write("t.csv", "image,text\na.png,a cat\n")
+    assert "caption=txt names no" in dgcli("score", "t.csv", "t.csv", "--columns", "caption=txt", status=2).err

@@ -5,6 +5,8 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import openpyxl
+from hypothesis import strategies as st
 from PIL import Image
 
 from dgcli.dataset import manifest
@@ -31,6 +33,16 @@ def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
+
+
+def workbook(path, *sheets, **named):
+    book = openpyxl.Workbook(write_only=True)
+    for title, rows in (*((None, rows) for rows in sheets), *named.items()):
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return Path(path)
 
 
 def make_images(root="images", paths=PATHS, rename=str):
@@ -87,3 +99,18 @@ SAVED_FORMS = {
     "repeated header": lambda rows: _delimited([*rows[:2], rows[0], *rows[2:]]),
 }
 """Ways to save a table, each from its rows to its text or bytes."""
+
+
+@st.composite
+def saved(draw, rows):
+    """The bytes of a table, with any mix of the things that people, Windows and spreadsheets do to one."""
+    separator, end = draw(st.sampled_from(",;\t|")), draw(st.sampled_from(["\n", "\r\n", "\r"]))
+    case = draw(st.sampled_from([str, str.upper, str.title, " {} ".format]))
+    order, spare = draw(st.permutations(range(len(rows[0])))), [""] * draw(st.integers(0, 2))
+    lines = [[row[position] for position in order] + spare for row in (list(map(case, rows[0])), *rows[1:])]
+    for position in draw(st.lists(st.integers(0, len(lines)), max_size=3)):
+        lines.insert(position, draw(st.sampled_from([[], [""] * len(order), [" "]])))
+    titles = [["My images", "2024"], ["Exported; do not edit"], ["Label", "final"], ['The "new" set', "", ""]]
+    text = _delimited(draw(st.lists(st.sampled_from(titles), max_size=2)) + lines, separator, end)
+    text = text.removesuffix(end) if draw(st.booleans()) else text
+    return text.encode(draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"])))
