@@ -18,6 +18,7 @@ from dgcli.dataset.sheets import Sheet
 _DELIMITERS = ("\t", ",", ";", "|")
 _TITLE_LINES = 50
 _SAMPLE_ROWS = 100
+_LABEL_WORDS = 4
 _PADDING = " \t\r\n\xa0\ufeff\u200b\x1a"
 
 
@@ -194,6 +195,9 @@ def _headless_table(sheet: Sheet, top: list[tuple[int, str]], sought: Sought) ->
             if delimiter == " " and not numbered and not (cells and is_file_id(cells[0])):
                 continue
             if sought.accepts((layout := _Layout(sheet, header, sought)).meanings):
+                above = [_cells(line, delimiter) for number, line in top if number < skipped][-1:]
+                if above and not numbered and _is_header(above[0], cells, sheet, sought):
+                    return None
                 rows = _rows(_records(sheet, delimiter, skipped), layout, delimiter, has_header=False)
                 return Table(sheet, set(layout.meanings), [], rows, guessed=True, has_header=False)
     if sought.wanted == "label" and top and all(names_image(line.strip(_PADDING)) for _, line in top):
@@ -201,6 +205,14 @@ def _headless_table(sheet: Sheet, top: list[tuple[int, str]], sought: Sought) ->
         rows = (TableRow(number, {"path": path}, []) for number, path in paths if path)
         return Table(sheet, {"path"}, [], rows, guessed=True, has_header=False)
     return None
+
+
+def _is_header(above: list[str], row: list[str], sheet: Sheet, sought: Sought) -> bool:
+    """Whether the line above the first row names columns that we cannot tell apart, and so is no title to skip."""
+    width = sum(map(bool, above))
+    if sought.wanted == "label":
+        return width > 1 and bool(by_names(above, sought.reading, sheet))
+    return width > 2 and width == sum(map(bool, row))
 
 
 def is_file_id(name: str) -> bool:
@@ -211,9 +223,9 @@ def is_file_id(name: str) -> bool:
 def _roles(cells: list[str], sought: Sought) -> list[str]:
     """The header that a row of a table without one implies."""
     if len(cells) < 2 or not sought.is_name(cells[0]):
-        return [sought.wanted, "path"] if len(cells) == 2 and names_image(cells[1]) and cells[0] else []
+        return ["caption", "path"] if len(cells) == 2 and names_image(cells[1]) else []
     if sought.wanted == "label":
-        return ["path", "label"] if cells[1] and not any(cells[2:]) else []
+        return ["path", "label"] if 0 < len(cells[1].split()) <= _LABEL_WORDS and not any(cells[2:]) else []
     return ["path", "number", "caption"] if any(cells[2:]) and cells[1].isdigit() else ["path", "caption"]
 
 

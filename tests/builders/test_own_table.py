@@ -102,6 +102,8 @@ def test_an_image_may_have_a_row_for_each_caption():
         (["path,label", '"a', "b"], "line 2: unexpected end"),
         (["path,label,label", "a,b"], "two columns called 'label'"),
         (["path,colour,size", "a,b"], "--columns path=COLUMN,label=COLUMN"),
+        (["path,caption", "A cat", "A dog"], "no columns called path and label"),
+        (["path,notes", "blurred", "dark"], "no columns called path and label"),
         (["path,label"], "no rows"),
         (["path,label", f"a\nimages/{PATHS[0]},b"], "the labels 'a' and 'b'"),
         (["path,label,caption", "a," + "x" * 10_001], "limit of 10,000"),
