@@ -13,6 +13,7 @@ from dgcli.core.paths import cache_dir
 CACHES = {
     "downloads": "Archives and style weights; a prepared dataset no longer needs them",
     "backbones": "Frozen backbones; each run keeps its own copy",
+    "converted": "Frozen backbones converted for OpenVINO",
     "features": "Features of frozen backbones",
     "pixels": "Decoded images",
     "sentences": "Sentence embeddings",

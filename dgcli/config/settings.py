@@ -36,6 +36,9 @@ class Settings:
     precision: Literal["auto", "float32", "bfloat16", "float16"] = hparam(
         "auto", "The backbone's precision; auto takes half precision where the hardware has it."
     )
+    runtime: Literal["torch", "auto", "openvino"] = hparam(
+        "torch", "What computes frozen features; auto takes OpenVINO on a CPU, where it pays.", only="frozen"
+    )
     pack: Literal["exact", "auto", "none", "native", "resized"] = hparam(
         "exact",
         "The decoded-image cache: exact resizes only images far larger than image_size, auto any.",

@@ -22,7 +22,7 @@ from dgcli.dataset.manifest import Dataset
 
 Compute = Callable[[np.ndarray], np.ndarray]
 
-_PIECE_IMAGES = 32
+PIECE_IMAGES = 32
 _HEADER_BYTES = 8192
 _WRITTEN = 1 << 32
 
@@ -33,7 +33,7 @@ def image_pieces(dataset: Dataset) -> list[np.ndarray]:
     splits = dataset.samples.split or [""] * len(dataset.samples)
     for index, cell in enumerate(zip(dataset.samples.domain, splits, strict=True)):
         cells.setdefault(cell, []).append(index)
-    return [piece for rows in cells.values() for piece in in_batches(np.asarray(rows), _PIECE_IMAGES)]
+    return [piece for rows in cells.values() for piece in in_batches(np.asarray(rows), PIECE_IMAGES)]
 
 
 def in_batches(indices: np.ndarray, size: int) -> list[np.ndarray]:

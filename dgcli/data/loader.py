@@ -33,13 +33,17 @@ class Inputs(Protocol):
         ...
 
 
+class Rows(Protocol):
+    def __getitem__(self, indices: np.ndarray, /) -> np.ndarray: ...
+
+
 class FeatureInputs:
     """Cached features of a frozen backbone."""
 
     batch_size = 1024
 
-    def __init__(self, features: np.ndarray, device: torch.device) -> None:
-        self.features, self.device = np.asarray(features), device
+    def __init__(self, features: Rows, device: torch.device) -> None:
+        self.features, self.device = features, device
 
     def load(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> Tensor:
         return upload(self.features[indices], self.device)

@@ -35,7 +35,9 @@ class TrainedModel:
         self.precision = precision
         self.network.place(self.device, precision)
         self.backbone = (
-            FrozenBackbone(run.backbone_file, self.device, precision) if self.spec.architecture.frozen else None
+            FrozenBackbone.of_run(run.backbone_file, self.spec.backbone, self.device, precision)
+            if self.spec.architecture.frozen
+            else None
         )
         if self.backbone and self.backbone.digest != self.spec.backbone_digest:
             raise BACKBONE_FORMAT.damaged(run.backbone_file, "it is not the backbone that the model was trained on")
@@ -49,7 +51,7 @@ class TrainedModel:
     def dataset_inputs(self, dataset: Dataset, needed: np.ndarray) -> Inputs:
         preprocessing = replace(self.spec.preprocessing, scale=self.spec.preprocessing.scale or dataset.scale)
         if self.backbone:
-            return self.backbone.features(dataset, preprocessing, needed)
+            return self.backbone.features(dataset, preprocessing, needed, runtime=self.spec.runtimes or "torch")
         return ImageInputs(dataset.image_path, dataset.decoding, preprocessing, self.device)
 
     @cached_property

@@ -1,9 +1,9 @@
-"""A frozen backbone: its weights, kept once for all runs, and its cached features."""
+"""A frozen backbone: its weights, kept once for all runs, and its cached features. `A+B` is kept as A and B."""
 
 import os
 import shutil
-import threading
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,33 +12,37 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from dgcli.core.devices import autocast, one_core_per_call
 from dgcli.core.documents import Format
-from dgcli.core.errors import DgcliError, UserError
+from dgcli.core.errors import UserError
 from dgcli.core.files import digest_of, locked, remove_partials, replacing
 from dgcli.core.log import warn
-from dgcli.core.paths import cache_dir
-from dgcli.core.process import usable_cores
-from dgcli.data.cache import RowCache, image_pieces
-from dgcli.data.loader import FeatureInputs, ImageInputs
+from dgcli.core.ownership import cache_entry
+from dgcli.core.runtime import PRECISIONS, Runtime, RuntimeSetting, Unsupported
+from dgcli.data.feature_cache import StoredRows
+from dgcli.data.loader import FeatureInputs
 from dgcli.data.transforms import Preprocessing
 from dgcli.dataset.manifest import Dataset
+from dgcli.models.backbone_names import JOIN, backbone_parts
 from dgcli.models.backbones import identity_of, load_backbone, rebuild_backbone
 from dgcli.models.backbones.base import Backbone, BackboneSpec
+from dgcli.models.backbones.joined import JoinedBackbone, join_features, joined_spec, part_specs
+from dgcli.models.extraction import Extraction
 from dgcli.models.tensors import read_description, read_weights, write_weights
 
 BACKBONE_FORMAT = Format("dgcli-backbone", 1, "Restore it from a copy, or delete the run's folder and train again.")
 
-_MOST_THREADS = 32
+# Below either, converting would take longer than it saves.
+_FEWEST_IMAGES = 128
+_SMALLEST_BYTES = 5_000_000
 
 _verified: set[tuple[Path, int, int]] = set()
 
 
-class FrozenBackbone:
-    """The network itself is loaded only when some image has no cached features."""
+class StoredBackbone:
+    """One network's file. The network itself is loaded only when some image has no cached features."""
 
-    def __init__(self, file: Path, device: torch.device, precision: str) -> None:
-        self.file, self.device, self.precision = file, device, precision
+    def __init__(self, file: Path) -> None:
+        self.file = file
         description = read_description(file, BACKBONE_FORMAT)
         try:
             self.spec = TypeAdapter(BackboneSpec).validate_python(description["spec"])
@@ -46,21 +50,7 @@ class FrozenBackbone:
         except (KeyError, ValueError) as error:
             raise BACKBONE_FORMAT.damaged(file, str(error)) from None
 
-    @classmethod
-    def named(
-        cls, name: str, image_size: int, pretrained: bool, device: torch.device, precision: str
-    ) -> "FrozenBackbone":
-        file = cache_dir() / "backbones" / f"{digest_of([identity_of(name), image_size, pretrained])[:24]}.safetensors"
-        with locked(file.with_suffix(".lock"), f"the backbone {name}", wait=True):
-            if not _is_whole(file):
-                remove_partials(file.parent, file.name)
-                torch.manual_seed(0)  # a backbone without pretrained weights is the same in every run
-                backbone = load_backbone(name, image_size, pretrained=pretrained)
-                write_weights(file, BACKBONE_FORMAT, backbone.state_dict(), {"spec": asdict(backbone.spec)})
-        return cls(file, device, precision)
-
-    @cached_property
-    def module(self) -> Backbone:
+    def load(self) -> Backbone:
         weights, _ = read_weights(self.file, BACKBONE_FORMAT)
         with torch.random.fork_rng([]):
             backbone = rebuild_backbone(self.spec)
@@ -71,41 +61,100 @@ class FrozenBackbone:
                 f"{self.file} does not fit this version of {self.spec.library} ({str(error)[:200]}). "
                 "Install the version that wrote it, or for a new run, `dgcli cache --clear backbones`."
             ) from None
-        return backbone.requires_grad_(False).eval().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return backbone.requires_grad_(False).eval().to(memory_format=torch.channels_last)
 
-    def __call__(self, images: Tensor) -> Tensor:
-        with autocast(self.device, self.precision):
-            return self.module(images).float()
+
+class FrozenBackbone:
+    def __init__(self, files: Sequence[Path], device: torch.device, precision: str) -> None:
+        self.parts, self.device, self.precision = [StoredBackbone(file) for file in files], device, precision
+        self.spec, self.digest = self.parts[0].spec, self.parts[0].digest
+        if len(self.parts) > 1:
+            specs = [part.spec for part in self.parts]
+            self.spec = joined_spec(JOIN.join(spec.name for spec in specs), specs)
+            self.digest = digest_of([part.digest for part in self.parts])
+        self.runtimes: list[Runtime] = []
+        """What computed each part's features, once `features` has run."""
+
+    @classmethod
+    def named(
+        cls, name: str, image_size: int, pretrained: bool, device: torch.device, precision: str
+    ) -> "FrozenBackbone":
+        return cls([_cached(part, image_size, pretrained) for part in backbone_parts(name)], device, precision)
+
+    @classmethod
+    def of_run(cls, file: Path, spec: BackboneSpec, device: torch.device, precision: str) -> "FrozenBackbone":
+        return cls(_run_files(file, len(part_specs(spec))), device, precision)
+
+    @cached_property
+    def module(self) -> Backbone:
+        parts = [part.load() for part in self.parts]
+        return (JoinedBackbone(self.spec.name, parts).eval() if len(parts) > 1 else parts[0]).to(self.device)
 
     def features(
-        self, dataset: Dataset, preprocessing: Preprocessing, needed: np.ndarray, workers: int | None = None
+        self,
+        dataset: Dataset,
+        preprocessing: Preprocessing,
+        needed: np.ndarray,
+        workers: int | None = None,
+        runtime: RuntimeSetting | Sequence[Runtime] = "torch",
     ) -> FeatureInputs:
-        on_cpu, loading = self.device.type == "cpu", threading.Lock()
-        images = ImageInputs(dataset.image_path, dataset.decoding, preprocessing, self.device, 1 if on_cpu else workers)
+        """Only the rows in `needed` are computed, and can be read. `runtime` may name one for each part."""
+        settings = [runtime] * len(self.parts) if isinstance(runtime, str) else runtime
+        rows, self.runtimes = [], []
+        for part, setting in zip(self.parts, settings, strict=True):
+            own = replace(preprocessing, mean=part.spec.mean, std=part.spec.std)
+            extraction = Extraction(
+                part.spec, part.digest, part.load, dataset, own, self.device, self.precision, workers
+            )
+            chosen = self._choose_runtime(setting, part, dataset)
+            try:
+                rows.append(extraction.cached(needed, chosen))
+            except Unsupported as reason:
+                warn(f"PyTorch computes the features of {part.spec.name}, more slowly, because {reason}.")
+                rows.append(extraction.cached(needed, chosen := "torch"))
+            self.runtimes.append(chosen)
+        return FeatureInputs(rows[0] if len(rows) == 1 else _JoinedRows(rows), self.device)
 
-        @torch.no_grad()
-        def extract(piece: np.ndarray) -> np.ndarray:
-            with loading:
-                self.module  # noqa: B018 (the first thread loads it for all)
-            features = self(images.load(piece)).cpu().numpy()
-            if not np.isfinite(features).all():
-                raise DgcliError(f"{self.spec.name} overflows in {self.precision}. Use --set precision=float32.")
-            return features
-
-        key = [dataset.fingerprint, dataset.decoding, self.digest, asdict(preprocessing), self.precision]
-        cache = RowCache("features", key, image_pieces(dataset), (self.spec.features,), np.float32)
-        # Every core, even inside a sweep's one-core worker: the others are waiting for this cache.
-        threads = min(workers or usable_cores(), _MOST_THREADS) if on_cpu else 1
-        with one_core_per_call():
-            return FeatureInputs(cache.filled(needed, extract, "Extracting features", threads), self.device)
+    def _choose_runtime(self, setting: str, part: StoredBackbone, dataset: Dataset) -> Runtime:
+        """By the dataset's size and not by what is missing from the cache, which must not change a result."""
+        possible = self.device.type == "cpu" and self.precision in PRECISIONS
+        if setting == "openvino" and not possible:
+            warn(f"PyTorch computes the features, because OpenVINO runs only on a CPU in {' or '.join(PRECISIONS)}.")
+        pays = len(dataset.samples) >= _FEWEST_IMAGES and part.file.stat().st_size >= _SMALLEST_BYTES
+        return "openvino" if possible and (setting == "openvino" or (setting == "auto" and pays)) else "torch"
 
     def share(self, destination: Path) -> None:
         """Give a run its own copy, which costs no disk where a hard link is possible."""
-        with replacing(destination, durable=False) as scratch:
-            try:
-                os.link(self.file, scratch)
-            except OSError:
-                shutil.copyfile(self.file, scratch)
+        for part, file in zip(self.parts, _run_files(destination, len(self.parts)), strict=True):
+            with replacing(file, durable=False) as scratch:
+                try:
+                    os.link(part.file, scratch)
+                except OSError:
+                    shutil.copyfile(part.file, scratch)
+
+
+class _JoinedRows:
+    def __init__(self, parts: Sequence[StoredRows]) -> None:
+        self.parts = parts
+
+    def __getitem__(self, indices: np.ndarray) -> np.ndarray:
+        features: list[Tensor] = [torch.from_numpy(part[indices]) for part in self.parts]
+        return join_features(features).numpy()
+
+
+def _run_files(first: Path, parts: int) -> list[Path]:
+    return [first, *(first.with_stem(f"{first.stem}-{number}") for number in range(2, parts + 1))]
+
+
+def _cached(name: str, image_size: int, pretrained: bool) -> Path:
+    file = cache_entry("backbones", [identity_of(name), image_size, pretrained], ".safetensors")
+    with locked(file.with_suffix(".lock"), f"the backbone {name}", wait=True):
+        if not _is_whole(file):
+            remove_partials(file.parent, file.name)
+            torch.manual_seed(0)  # a backbone without pretrained weights is the same in every run
+            backbone = load_backbone(name, image_size, pretrained=pretrained)
+            write_weights(file, BACKBONE_FORMAT, backbone.state_dict(), {"spec": asdict(backbone.spec)})
+    return file
 
 
 def _is_whole(file: Path) -> bool:

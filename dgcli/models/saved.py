@@ -10,6 +10,7 @@ from torch import nn
 
 from dgcli.core.documents import Format
 from dgcli.core.errors import DgcliError
+from dgcli.core.runtime import Runtime
 from dgcli.data.texts import Vocabulary
 from dgcli.data.transforms import Preprocessing
 from dgcli.dataset.manifest import Decoding
@@ -33,6 +34,8 @@ class ModelSpec:
     architecture: Architecture
     precision: str
     vocabulary: Vocabulary | None = None
+    runtimes: tuple[Runtime, ...] = ()
+    """What computed the features of each part of a frozen backbone; PyTorch, if none is named."""
 
 
 def make_featurizer(architecture: Architecture, backbone: Backbone | None, stored: Iterable[str] = ()) -> nn.Module:

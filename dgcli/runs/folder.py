@@ -125,7 +125,8 @@ class RunFolder:
 
     def drop_weights(self) -> None:
         """Free the disk of a finished run; its results stay."""
-        for file in (self.model_file, self.backbone_file, self.generator_file, self.seen_file):
+        later_parts = self.path.glob("backbone-[0-9].safetensors")
+        for file in (self.model_file, self.backbone_file, self.generator_file, self.seen_file, *later_parts):
             file.unlink(missing_ok=True)
 
 

@@ -22,7 +22,7 @@ from dgcli.dataset.protocols import protocol_of
 from dgcli.runs.folder import RECORD, RunFolder
 from dgcli.runs.records import DatasetInfo, InitialWeights, Purpose, RunRecord
 
-_LIBRARIES = ("dgcli", "torch", "numpy", "pillow", "timm", "transformers", "open_clip_torch")
+_LIBRARIES = ("dgcli", "torch", "numpy", "pillow", "timm", "transformers", "open_clip_torch", "openvino")
 
 
 def locate(request: Request, dataset: Dataset, defaults: Defaults, out: Path | None) -> tuple[RunFolder, Recipe]:

@@ -144,7 +144,9 @@ class TrainingSetup:
         needed = joined(splits.train, splits.validation, *tracked)
         inputs: Inputs
         if self.frozen:
-            inputs = self.frozen.features(self.dataset, preprocessing, joined({"": needed}, splits.test), self.workers)
+            rows, runtime = joined({"": needed}, splits.test), self.recipe.settings.runtime
+            inputs = self.frozen.features(self.dataset, preprocessing, rows, self.workers, runtime)
+            self.spec = replace(self.spec, runtimes=tuple(self.frozen.runtimes))
         elif pack == "native":
             inputs = CachedImageInputs(self.dataset, pack, needed, preprocessing, self.device, self.workers)
         else:

@@ -95,6 +95,7 @@ def _execute(setup: TrainingSetup, run: RunFolder, listeners: list[Listener], pu
     weights = InitialWeights(name=spec.backbone.name, digest=spec.backbone_digest, head=setup.head_digest)
     if not run.record_file.exists():
         machine = {"device": devices.describe(setup.device), "threads": torch.get_num_threads()}
+        machine["runtime"] = "+".join(dict.fromkeys(spec.runtimes)) or "torch"
         RUN_FORMAT.write(run.record_file, identity.new_record(setup.recipe, setup.dataset, weights, machine, purpose))
     elif setup.recipe.settings.pretrained and run.record.weights["digest"] != weights["digest"]:
         raise UserError(f"The weights of {weights['name']} have changed since {run.path} began. Choose another --out.")

@@ -1,5 +1,6 @@
 """Things a user's clone may lack. Their tests skip there with a reason, and fail in CI."""
 
+import importlib.util
 import os
 import shutil
 from pathlib import Path
@@ -35,3 +36,8 @@ def hub_model(repository):
     except Exception as error:
         missing(f"the model {repository} ({type(error).__name__})")
     return repository
+
+
+def openvino():
+    if not importlib.util.find_spec("openvino"):
+        missing("OpenVINO")

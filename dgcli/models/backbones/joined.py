@@ -18,6 +18,11 @@ def join_features(features: Sequence[Tensor]) -> Tensor:
     return torch.cat([F.normalize(part.float()) for part in features], 1)
 
 
+def joined_spec(name: str, specs: Sequence[BackboneSpec]) -> BackboneSpec:
+    config, features = {"parts": [asdict(spec) for spec in specs]}, sum(spec.features for spec in specs)
+    return BackboneSpec(name, LIBRARY, config, (0.0,) * 3, (1.0,) * 3, features)
+
+
 def part_specs(spec: BackboneSpec) -> list[BackboneSpec]:
     """What each part would be alone. A single backbone is its own only part."""
     return TypeAdapter(list[BackboneSpec]).validate_python(spec.config["parts"]) if spec.library == LIBRARY else [spec]
@@ -30,8 +35,7 @@ class JoinedBackbone(Backbone):
 
     def __init__(self, name: str, parts: Sequence[Backbone]) -> None:
         specs = [part.spec for part in parts]
-        config, features = {"parts": [asdict(spec) for spec in specs]}, sum(spec.features for spec in specs)
-        super().__init__(BackboneSpec(name, LIBRARY, config, (0.0,) * 3, (1.0,) * 3, features), nn.ModuleList(parts))
+        super().__init__(joined_spec(name, specs), nn.ModuleList(parts))
         statistics = torch.tensor([[spec.mean, spec.std] for spec in specs], dtype=torch.float32)
         self.register_buffer("statistics", statistics, persistent=False)
 

@@ -1,0 +1,171 @@
+"""Running a PyTorch network through OpenVINO, which on a CPU is up to twice as fast. It sends no telemetry."""
+
+import importlib
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dgcli.core.errors import DgcliError
+
+Runtime = Literal["torch", "openvino"]
+RuntimeSetting = Literal["torch", "auto", "openvino"]
+
+PRECISIONS = {"float32": "f32", "bfloat16": "bf16"}
+
+_REPORTING_MODULE = "openvino.tools.ovc"
+_LAYERS = {"Convolution", "GroupConvolution", "MatMul"}
+_TOKENWISE = {"Add", "Convert", "Gelu", "MatMul", "Multiply", "MVN", "Relu", "Sigmoid", "Slice", "Swish"}
+
+
+class Unsupported(DgcliError):
+    """Why OpenVINO cannot run a network. PyTorch still can."""
+
+
+@contextmanager
+def _attempt(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (Unsupported, MemoryError):
+        raise
+    except Exception as error:  # tracing and OpenVINO raise many kinds
+        raise Unsupported(f"{what} ({' '.join(str(error).split())[:200]})") from error
+
+
+@cache
+def openvino() -> Any:
+    """OpenVINO without its conversion tool, the one part that has telemetry, and that reports even being imported."""
+    with _attempt("OpenVINO cannot be imported"):
+        if "openvino" in sys.modules:
+            return importlib.import_module("openvino")
+        sys.modules[_REPORTING_MODULE] = None  # type: ignore[assignment]
+        try:
+            module = importlib.import_module("openvino")
+        finally:
+            del sys.modules[_REPORTING_MODULE]
+
+    def convert_model(*arguments: Any, **options: Any) -> Any:
+        """For a program that uses OpenVINO itself: the tool is imported when that program calls it."""
+        return importlib.import_module(_REPORTING_MODULE).convert_model(*arguments, **options)
+
+    vars(module).setdefault("convert_model", convert_model)
+    return module
+
+
+def convert(network: nn.Module, example: Tensor) -> Any:
+    """OpenVINO's model of a float32 network, for input shaped like `example`. It shares the network's weights."""
+    ov = openvino()
+    with _attempt("the conversion failed"), warnings.catch_warnings(action="ignore"), torch.no_grad():
+        from openvino.frontend.pytorch.ts_decoder import TorchScriptPythonDecoder
+        from openvino.passes import ConstantFolding
+
+        frontend = ov.frontend.FrontEndManager().load_by_framework("pytorch")
+        decoder = TorchScriptPythonDecoder(network, example_input=(example,))
+        model = frontend.convert(frontend.load(decoder))
+        model.input().get_node().set_element_type(ov.Type.f32)
+        model.reshape(list(example.shape))
+        model.validate_nodes_and_infer_types()
+        ConstantFolding().run_on_model(model)
+        _skip_unread_tokens(model)
+    return model
+
+
+def _skip_unread_tokens(model: Any) -> None:
+    """Where only the class token is read, the layers after the last attention need not compute the other tokens."""
+    narrowed: dict[str, Any] = {}
+    for node in reversed(model.get_ordered_ops()):
+        readers = [target.get_node() for output in node.outputs() for target in output.get_target_inputs()]
+        if _is_tokenwise(node) and all(reader.name in narrowed or _reads_first_token(reader) for reader in readers):
+            narrowed[node.name] = node
+    for node in narrowed.values():
+        for port in node.inputs():
+            source = port.get_source_output()
+            if len(source.get_partial_shape()) == 3 and source.get_node().name not in narrowed:
+                port.replace_source_output(openvino().opset13.slice(source, [0], [1], [1], [1]).output(0))
+    model.validate_nodes_and_infer_types()
+
+
+def _is_tokenwise(node: Any) -> bool:
+    """Whether it treats each token of a batch × tokens × channels tensor by itself."""
+    kind = node.get_type_name()
+    if kind not in _TOKENWISE or any(port.get_partial_shape().is_dynamic for port in (*node.inputs(), *node.outputs())):
+        return False
+    shape, shapes = list(node.get_output_shape(0)), [list(port.get_shape()) for port in node.inputs()]
+    if len(shape) != 3:
+        return False
+    if kind == "MatMul":
+        return len(shapes[1]) == 2 and not node.get_attributes()["transpose_a"]
+    if kind == "MVN":
+        return _constant(node, 1) in ([-1], [2])
+    return shapes[0] == shape if kind == "Slice" else all(len(other) != 2 for other in shapes)
+
+
+def _reads_first_token(node: Any) -> bool:
+    return node.get_type_name() == "Gather" and _constant(node, 1) == [0] and _constant(node, 2) == [1]
+
+
+def _constant(node: Any, port: int) -> list[int] | None:
+    source = node.input_value(port).get_node()
+    return source.get_data().ravel().tolist() if source.get_type_name() == "Constant" else None
+
+
+def _split_off_embedding(model: Any) -> list[Any]:
+    """The patch embedding, up to the first layer norm, and the rest; or the whole, if the model does not start so."""
+    ov, whole = openvino(), model.clone()
+    nodes = model.get_ordered_ops()
+    kinds = [node.get_type_name() for node in nodes]
+    if "MVN" not in kinds or sum(kind in _LAYERS for kind in kinds[: kinds.index("MVN")]) != 1:
+        return [whole]
+    tokens = nodes[kinds.index("MVN")].input_value(0)
+    parameter = ov.opset13.parameter(tokens.get_partial_shape(), tokens.get_element_type())
+    for reader in tokens.get_target_inputs():
+        reader.replace_source_output(parameter.output(0))
+    try:
+        return [ov.Model([tokens], model.get_parameters()), ov.Model(model.get_results(), [parameter])]
+    except RuntimeError:  # a later layer reads the image too
+        return [whole]
+
+
+class Compiled:
+    """A converted model that `threads` threads can call at once. Each call takes one core, whatever their number.
+
+    A patch embedding stays in float32. In bfloat16, SigLIP's alone lowers its features' cosine to 0.994 on sketches.
+    """
+
+    def __init__(self, model: Any, precision: str, threads: int) -> None:
+        options = {"INFERENCE_NUM_THREADS": threads, "NUM_STREAMS": threads, "ENABLE_CPU_PINNING": False}
+        with _attempt("it does not compile for this processor"):
+            core, parts = openvino().Core(), _split_off_embedding(model.clone())
+            self._parts = [
+                core.compile_model(part, "CPU", {**options, "INFERENCE_PRECISION_HINT": hint})
+                for part, hint in zip(parts, ["f32", PRECISIONS[precision]][-len(parts) :], strict=True)
+            ]
+        self._of_thread = threading.local()
+
+    def __call__(self, batch: Tensor) -> Tensor:
+        if not hasattr(self._of_thread, "requests"):
+            self._of_thread.requests = [part.create_infer_request() for part in self._parts]
+        values = batch.contiguous().numpy()
+        for request in self._of_thread.requests:
+            values = request.infer(values)[0]
+        return torch.from_numpy(values)
+
+    def check(self, probe: Tensor, expected: Tensor, tolerance: float) -> None:
+        """Refuse a model whose answer lies further from PyTorch's than this share of that answer's length."""
+        with _attempt("the converted model does not run"):
+            error = float((self(probe) - expected).norm() / expected.norm())
+        if not error <= tolerance:
+            raise Unsupported(f"the converted model's output is {error:.1%} away from PyTorch's")
+
+
+def probe_image(height: int, width: int) -> Tensor:
+    """A fixed 1 × 3 × height × width picture of smooth colours, with values of 0 to 1."""
+    patches = torch.from_numpy(np.random.default_rng(0).random((1, 3, 6, 6), np.float32))
+    return nn.functional.interpolate(patches, (height, width), mode="bilinear")

@@ -1,0 +1,102 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from dgcli.core.runtime import Compiled, Unsupported, convert
+from tests.support.needs import ROOT, openvino
+
+pytestmark = pytest.mark.usefixtures("has_openvino")
+
+# An audit hook sees every use of Python's sockets, and stops it. It stops new processes too, which it could not watch.
+WATCHED = """
+import atexit, json, sys
+
+attempts = []
+
+def block(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto", "socket.sendmsg",
+                 "urllib.Request", "subprocess.Popen", "os.fork", "os.exec", "os.posix_spawn", "os.system"):
+        attempts.append(event)
+        raise OSError("blocked by the test")
+
+import multiprocessing.process, torch
+multiprocessing.process.BaseProcess.start = lambda self: block("os.fork", ())
+sys.addaudithook(block)
+atexit.register(lambda: print(json.dumps([attempts, "openvino_telemetry" in sys.modules])))
+"""
+USE = """
+from dgcli.core.runtime import Compiled, convert
+network, image = torch.nn.Conv2d(3, 2, 3), torch.ones(1, 3, 8, 8)
+Compiled(convert(network, image), "float32", 1).check(image, network(image).detach(), 1e-4)
+"""
+
+
+@pytest.fixture
+def has_openvino():
+    openvino()
+
+
+def watch(program):
+    """What a program tries to send, whether it loads the telemetry, and what it writes in a new user's home."""
+    home = Path("home").absolute()
+    home.mkdir()
+    kept = {name: os.environ[name] for name in ("PATH", "SYSTEMROOT", "LD_LIBRARY_PATH") if name in os.environ}
+    places = dict.fromkeys(("HOME", "USERPROFILE", "LOCALAPPDATA"), str(home))
+    command, environment = [sys.executable, "-c", WATCHED + program], {**kept, **places, "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    return *json.loads(done.stdout.splitlines()[-1]), [path.name for path in home.rglob("*")]
+
+
+def test_converting_and_running_sends_nothing_and_writes_nothing():
+    assert watch(USE) == ([], False, [])
+
+
+def test_the_watch_notices_what_a_plain_import_does():
+    attempts, loaded, written = watch("import openvino, time\nfor _ in range(200): attempts or time.sleep(0.05)")
+    assert attempts and loaded and written
+
+
+def test_a_program_that_calls_dgcli_can_still_reach_the_conversion_tool():
+    tool = "import types; sys.modules['openvino.tools.ovc'] = types.SimpleNamespace(convert_model=abs)\n"
+    check = "assert 'openvino.tools.ovc' not in sys.modules\n" + tool + "import openvino\n"
+    assert watch(USE + check + "assert openvino.convert_model(-1) == 1") == ([], False, [])
+
+
+class Tokens(nn.Module):
+    def __init__(self, pool):
+        super().__init__()
+        self.pool, self.layer = pool, nn.TransformerEncoderLayer(8, 2, 24, batch_first=True, norm_first=True).train()
+        self.layer.dropout.p = self.layer.dropout1.p = self.layer.dropout2.p = self.layer.self_attn.dropout = 0
+
+    def forward(self, tokens):
+        return self.pool(self.layer(tokens))
+
+
+@pytest.mark.parametrize(
+    ("pool", "tokens_computed"),
+    [
+        (lambda x: x[:, 0], 1),
+        (lambda x: x[:, 1], 5),
+        (lambda x: x[:, 1:][:, 0], 5),
+        (lambda x: x[:, 0] + x.mean(1), 5),
+        (lambda x: nn.functional.layer_norm(x, (5, 8))[:, 0], 5),
+    ],
+)
+def test_only_tokens_that_are_never_read_are_skipped(pool, tokens_computed):
+    torch.manual_seed(0)
+    network, tokens = Tokens(pool), torch.randn(1, 5, 8)
+    model = convert(network, torch.zeros(1, 5, 8))
+    (hidden,) = (node for node in model.get_ops() if node.get_type_name() == "Relu")
+    assert list(hidden.get_output_shape(0)) == [1, tokens_computed, 24]
+    torch.testing.assert_close(Compiled(model, "float32", 1)(tokens), network(tokens).detach())
+
+
+def test_an_operation_that_openvino_lacks_is_named():
+    with pytest.raises(Unsupported, match="conversion failed"):
+        convert(Tokens(lambda x: torch.linalg.svdvals(x)), torch.zeros(1, 5, 8))
