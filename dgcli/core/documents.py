@@ -12,6 +12,7 @@ from dgcli.core.errors import UserError
 from dgcli.core.files import digest_of, write_text
 
 Model = TypeVar("Model", bound=BaseModel)
+Record = TypeVar("Record")
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,13 @@ class Format:
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}. {self.remedy}") from None
 
+    def validate(self, adapter: TypeAdapter[Record], content: dict[str, Any], origin: Path) -> Record:
+        try:
+            return adapter.validate_python(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise self.damaged(origin, f"{'.'.join(map(str, first['loc'])) or 'contents'}: {first['msg']}") from None
+
     def damaged(self, path: Path, reason: str) -> UserError:
         return UserError(f"{path} is damaged or was edited ({reason}). {self.remedy}")
 
@@ -71,11 +79,7 @@ class RecordFormat(Generic[Model]):
         return TypeAdapter(self.model)
 
     def parse(self, content: dict[str, Any], origin: Path) -> Model:
-        try:
-            return self._adapter.validate_python(content)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise self.format.damaged(origin, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        return self.format.validate(self._adapter, content, origin)
 
     def read(self, path: Path) -> Model:
         return self.parse(self.format.read(path), path)

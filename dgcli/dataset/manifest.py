@@ -2,9 +2,11 @@
 
 import os
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, TypeAdapter, model_validator, with_config
 
 from dgcli.core.documents import Format
 from dgcli.core.errors import UserError
@@ -53,8 +55,11 @@ class Samples:
         return len(self.path)
 
 
+@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class Dataset:
+    """pydantic validates one that is loaded. Building one, or `dataclasses.replace`, copies no column."""
+
     name: str
     kind: str
     """The builder that made it: `pacs`, `cub-dg`, `camelyon17`, `folder`, `demo`, ..."""
@@ -77,6 +82,22 @@ class Dataset:
     provenance: dict[str, Any] = field(default_factory=dict)
     fingerprint: str = ""
     scale: Scale | None = None
+
+    @model_validator(mode="after")
+    def _columns_agree(self) -> Self:
+        """The checksum catches edits; this catches a manifest that another program wrote wrongly."""
+        samples = self.samples
+        columns = [*vars(samples).values(), *samples.extra.values()]
+        if any(isinstance(column, list) and len(column) != len(samples) for column in columns):
+            raise ValueError("the columns of samples differ in length")
+        positions = (samples.label, self.classes), (samples.domain, self.domains), (samples.captions, self.captions)
+        if any(column and not -1 <= min(column) <= max(column) < len(items) for column, items in positions):
+            raise ValueError("a label, domain or caption is out of range")
+        if self.class_texts is not None and len(self.class_texts) != len(self.classes):
+            raise ValueError("class_texts and classes differ in length")
+        if self.protocol != "random" and samples.split is None:
+            raise ValueError(f"the protocol {self.protocol} needs splits")
+        return self
 
     def image_path(self, index: int) -> Path:
         return self.root / self.samples.path[index]
@@ -105,66 +126,21 @@ def save(dataset: Dataset) -> None:
 
 
 def load(folder: Path) -> Dataset:
-    content = FORMAT.read(folder / MANIFEST)
-    try:
-        content["root"] = _find_root(
-            folder, to_file_system(content["root"]), content["provenance"].get("relative_root")
-        )
-        content["samples"] = Samples(**content["samples"])
-        content["image_size"] = content["image_size"] and tuple(content["image_size"])
-        if scale := content.get("scale"):
-            content["scale"] = Scale(**{key: value and tuple(value) for key, value in scale.items()})
-        dataset = Dataset(folder=folder, **content)
-        _check(dataset)
-        dataset.samples.path[:] = (path if path.isascii() else to_file_system(path) for path in dataset.samples.path)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise FORMAT.damaged(folder / MANIFEST, f"unexpected contents: {error}") from None
-    for column in (dataset.samples.split or [], *dataset.samples.extra.values()):
+    path = folder / MANIFEST
+    stored = FORMAT.validate(TypeAdapter(Dataset), FORMAT.read(path) | {"folder": folder}, path)
+    samples = stored.samples
+    samples.path[:] = (name if name.isascii() else to_file_system(name) for name in samples.path)
+    for column in (samples.split or [], *samples.extra.values()):
         column[:] = map(sys.intern, column)  # one string for each value, not one for each image
-    return dataset
+    root = _find_root(folder, to_file_system(str(stored.root)), stored.provenance.get("relative_root"))
+    return replace(stored, root=root)
 
 
-def _find_root(folder: Path, stored: str, relative: str | None) -> Path:
+def _find_root(folder: Path, stored: str, relative: object) -> Path:
     """Images outside the dataset's folder may have been moved together with it."""
-    if relative and not os.path.isdir(folder / stored) and os.path.isdir(folder / relative):  # noqa: PTH112
+    if isinstance(relative, str) and not os.path.isdir(folder / stored) and os.path.isdir(folder / relative):  # noqa: PTH112
         return (folder / relative).resolve()
     return folder / stored
-
-
-def _check(dataset: Dataset) -> None:
-    """The checksum catches edits; this catches a manifest that another program wrote wrongly."""
-
-    def expect(name: str, values: Any, kind: type, count: int | None = None, below: int | None = None) -> None:
-        if not isinstance(values, list) or set(map(type, values)) - {kind} or count not in (None, len(values)):
-            raise ValueError(f"{name} has the wrong type or length")
-        if below is not None and values and not -1 <= min(values) <= max(values) < below:
-            raise ValueError(f"{name} is out of range")
-
-    samples = dataset.samples
-    expect("a name", [dataset.name, dataset.kind, dataset.variant, dataset.fingerprint], str)
-    expect("classes", dataset.classes, str)
-    expect("domains", dataset.domains, str)
-    expect("captions", dataset.captions, list)
-    expect("a caption", [text for texts in dataset.captions for text in texts], str)
-    expect("path", samples.path, str)
-    expect("label", samples.label, int, len(samples), len(dataset.classes))
-    expect("domain", samples.domain, int, len(samples), len(dataset.domains))
-    optional: list[tuple[str, Any, type, int, int | None]] = [
-        ("split", samples.split, str, len(samples), None),
-        ("group", samples.group, int, len(samples), None),
-        ("samples.captions", samples.captions, int, len(samples), len(dataset.captions)),
-        ("class_texts", dataset.class_texts, str, len(dataset.classes), None),
-        ("image_size", dataset.image_size and list(dataset.image_size), int, 2, None),
-    ]
-    for name, values, kind, count, below in optional:
-        if values is not None:
-            expect(name, values, kind, count, below)
-    for name, values in samples.extra.items():
-        expect(name, values, str, len(samples))
-    if dataset.protocol not in get_args(ProtocolName) or dataset.decoding not in get_args(Decoding):
-        raise ValueError("an unknown protocol or decoding")
-    if dataset.protocol != "random" and samples.split is None:
-        raise ValueError(f"the protocol {dataset.protocol} needs splits")
 
 
 def is_manifest(path: Path) -> bool:

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -29,11 +30,24 @@ def dataset():
         (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade"),
     ],
 )
-def test_a_damaged_manifest_is_named_and_preparing_again_mends_it(dataset, damage, message):
+def test_a_damaged_manifest_is_named_and_preparing_again_repairs_it(dataset, damage, message):
     write(MANIFEST, damage(MANIFEST.read_text(encoding="utf-8")))
     with pytest.raises(UserError, match=rf"manifest\.json.*{message}"):
         load()
     assert prepared("images") == dataset
+
+
+def test_names_that_are_not_utf8_survive_the_manifest(dataset):
+    name = "caf\udce9"
+    samples = replace(dataset.samples, path=[name + path for path in PATHS], extra={name: PATHS})
+    odd = replace(dataset, root=Path(name).absolute(), domains=[name, "photo"], samples=samples, provenance={})
+    manifest.save(odd)
+    assert load() == odd
+
+
+def test_another_programs_manifest_is_no_dataset(dataset):
+    write("data/theirs/manifest.json", '{"name": "an app"}')
+    assert manifest.locate(None) == dataset.folder
 
 
 VALUES = st.recursive(
