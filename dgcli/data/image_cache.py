@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 from dgcli.core.errors import UserError
 from dgcli.data.cache import RowCache, image_pieces
 from dgcli.data.transforms import Preprocessing
+from dgcli.dataset.fingerprint import image_digests, unedited
 from dgcli.dataset.images import open_rgb
 from dgcli.dataset.manifest import Dataset
 
@@ -66,6 +67,11 @@ def open_image_cache(
         resize = ImageOps.fit if keeps_aspect else Image.Image.resize
         return np.asarray(resize(image, size, Image.Resampling.BILINEAR))
 
+    def decode_piece(piece: np.ndarray) -> np.ndarray:
+        with unedited(dataset, piece, digests):
+            return np.stack(list(parallel_map(decode, piece)))
+
+    digests = image_digests(dataset, np.arange(len(dataset.samples)))
     key = [dataset.fingerprint, dataset.decoding, *["aspect kept"] * keeps_aspect]
     cache = RowCache("pixels", key, image_pieces(dataset), (height, width, 3), np.uint8)
-    return cache.filled(needed, lambda piece: np.stack(list(parallel_map(decode, piece))), "Decoding images")
+    return cache.filled(needed, decode_piece, "Decoding images")

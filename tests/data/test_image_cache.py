@@ -1,10 +1,13 @@
 from pathlib import Path
 
 import h5py
+import numpy as np
 import pytest
 from PIL import Image
 
-from dgcli import open_run
+from dgcli import UserError, open_run
+from dgcli.data.image_cache import open_image_cache
+from dgcli.data.transforms import Preprocessing
 from tests.support.cli import dgcli
 from tests.support.own_data import encoded, noise, prepared, write
 from tests.support.toy import FINE_TUNE, toy_dataset
@@ -27,3 +30,26 @@ def test_small_images_are_cached_unchanged():
     toy_dataset(per_class=2, domains=2)
     dgcli("train", *FINE_TUNE, "--steps", 1, "--set", "pack=exact")
     assert open_run(None).record["settings"]["pack"] == "native"
+
+
+@pytest.mark.parametrize("when", ["before", "while it is read"])
+def test_an_edited_image_never_enters_the_cache(when):
+    dataset = toy_dataset(per_class=2, domains=2)
+    path, other = dataset.image_path(0), dataset.image_path(5)
+    original = path.read_bytes()
+
+    def cached(parallel_map=map):
+        return open_image_cache(dataset, "native", Preprocessing(8, "resize", (), ()), np.arange(12), parallel_map)
+
+    def edit_and_undo(decode, piece):
+        path.write_bytes(other.read_bytes())
+        images = list(map(decode, piece))
+        path.write_bytes(original)
+        return images
+
+    if when == "before":
+        path.write_bytes(other.read_bytes())
+    with pytest.raises(UserError, match=r"00\.png was edited"):
+        cached(map if when == "before" else edit_and_undo)
+    path.write_bytes(original)
+    assert np.array_equal(cached()[0], Image.open(path))
