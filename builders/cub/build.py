@@ -58,7 +58,9 @@ def _rebuild(kind: str, options: Options, styles: dict[str, Style], images: Imag
     stylists = _load_stylists(styles, files, options.device)
     captions = inputs.caption_archive(options)
     images = images or inputs.find_images(options, store)
-    flock = inputs.add_captions(original.read_flock(images.root).first(options.classes), captions, store.scratch)
+    flock = inputs.add_captions(
+        original.read_flock(images.root).first(options.classes), captions, store.scratch, options.encoding
+    )
     flock, pictures = _check_images(flock, {"Photo": images.root / "images"}, options)
     photos = pictures["Photo"]
 

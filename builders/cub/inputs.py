@@ -65,9 +65,9 @@ def caption_archive(options: Options) -> Path:
     return options.captions or _download(original.CAPTIONS, options, remedy)
 
 
-def add_captions(flock: Flock, archive: Path, scratch: Path) -> Flock:
+def add_captions(flock: Flock, archive: Path, scratch: Path, encoding: str | None) -> Flock:
     folder = _open(archive, "--captions", scratch / "captions", lambda member: member.endswith(".txt"))
-    return original.with_captions(flock, folder, archive)
+    return original.with_captions(flock, folder, archive, encoding)
 
 
 def style_files(styles: dict[str, Style], options: Options, scratch: Path) -> dict[Published, Path]:

@@ -73,11 +73,11 @@ def read_flock(root: Path) -> Flock:
     return Flock(class_names, training + [bird for image, bird in birds.items() if trains[image] == "0"])
 
 
-def with_captions(flock: Flock, folder: Path, origin: Path) -> Flock:
+def with_captions(flock: Flock, folder: Path, origin: Path, encoding: str | None = None) -> Flock:
     """Give each bird the lines of its `class/stem.txt`, from wherever in `folder` those files lie."""
     files = {bird.name: PurePosixPath(bird.name).with_suffix(".txt") for bird in flock.birds}
     root = _caption_root(folder, flock.classes, list(files.values()))
-    birds = [replace(bird, captions=_read_captions(root / files[bird.name])) for bird in flock.birds]
+    birds = [replace(bird, captions=_read_captions(root / files[bird.name], encoding)) for bird in flock.birds]
     if silent := [str(files[bird.name]) for bird in birds if not bird.captions]:
         raise UserError(
             f"{origin} has no captions for {len(silent):,} of {len(birds):,} photos: {first_few(silent)}. "
@@ -98,5 +98,5 @@ def _caption_root(folder: Path, classes: list[str], files: list[PurePosixPath]) 
     )
 
 
-def _read_captions(path: Path) -> tuple[str, ...]:
-    return tuple(read_lines(path)) if path.is_file() else ()
+def _read_captions(path: Path, encoding: str | None) -> tuple[str, ...]:
+    return tuple(read_lines(path, encoding)) if path.is_file() else ()

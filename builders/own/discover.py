@@ -24,7 +24,8 @@ _SHARD = re.compile(r"[-_]\d+-of-\d+.*")
 def open_tables(path: Path, reading: Reading) -> list[Table]:
     """The table in a file; a workbook or a JSON object can hold several."""
     sheets, sought = read_sheets(path, reading.encoding), Sought("label", reading)
-    for parts in (sheets, sheets[0].inner()):
+    labels = [{"path": name, "label": label} for name, label in sheets[0].document.items() if is_image(name)]
+    for parts in (sheets, [Sheet(path, labels)], sheets[0].inner()):
         if tables := [table for sheet in parts if (table := find_table(sheet, sought))]:
             return tables
     raise UserError(

@@ -58,6 +58,7 @@ def command(
     queue_size: Annotated[int | None, typer.Option(help="Slurm: most jobs in the queue. Default: 1000.")] = None,
     sbatch: Annotated[Names, typer.Option(metavar="KEY=VALUE", help="Slurm: any other sbatch option.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check and count the jobs; write nothing.")] = False,
+    encoding: options.Encoding = None,
     as_json: options.Json = False,
 ) -> None:
     """Train every combination of methods, held-out domains, draws and trials.
@@ -82,7 +83,9 @@ def command(
     }
     slurm = {"partition": partition, "time": minutes, "gpus": gpus, "cpus": cpus, "memory": memory}
     chosen = _executor(executor, device, parallel, {**slurm, "queue_size": queue_size, "sbatch": sbatch or None})
-    outcome = run_sweep(parse_spec(flags, "the flags"), file=file, out=out, executor=chosen, dry_run=dry_run)
+    outcome = run_sweep(
+        parse_spec(flags, "the flags"), file=file, out=out, executor=chosen, dry_run=dry_run, encoding=encoding
+    )
     _print(outcome, as_json)
     if dry_run:
         suggest("the same command without --dry-run")

@@ -31,7 +31,10 @@ _FILLERS = {
 }  # fmt: skip
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+")
 
-MISSING = {"NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "nan", "NaN", "NAN", "-nan", "NULL", "null", "\\N"}
+MISSING = {
+    "NA", "N/A", "n/a", "<NA>", "nan", "NaN", "NAN", "-nan", "NULL", "null", "\\N",
+    "#N/A", "#NA", "#NV", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!",
+}  # fmt: skip
 """How R, pandas, spreadsheets and databases write a missing value."""
 
 
@@ -64,7 +67,7 @@ def domains_and_splits(names: Collection[str]) -> dict[str, tuple[str, str]]:
 
 def whole_number(name: str) -> str:
     """`1` for `01`, `+1` and `1.0`, as spreadsheets and data frames rewrite it; any other name as it is."""
-    found = re.fullmatch(r"(?:\+|(-))?0*([0-9]+)(?:[.,]0+)?", name)
+    found = re.fullmatch(r"(?:\+|(-))?0*([0-9]+)(?:[.,]0+)?(?:[eE]\+00)?", unicodedata.normalize("NFKC", name))
     return name if found is None else (found[1] or "") + found[2]
 
 

@@ -173,8 +173,8 @@ def _headed_table(sheet: Sheet, top: list[tuple[int, str]], sought: Sought) -> T
                 header, below = lines[index], [cells for cells in lines[index + 1 :] if cells != lines[index]]
                 if not guess:
                     options.append((delimiter, _Layout(sheet, header, sought)))
-                elif below and 1 < len(header) <= len(below[0]) and not any(map(sought.is_name, header)):
-                    sample = [cells for cells in below if sum(map(bool, cells)) > 1]
+                elif 1 < len(header) <= max(map(len, below[:3] or [header])) and not any(map(sought.is_name, header)):
+                    sample = [cells for cells in below if sum(map(bool, cells)) > 1] or [[]]
                     options.append((delimiter, _Layout(sheet, header, sought, sample)))
             if accepted := [option for option in options if sought.accepts(option[1].meanings)]:
                 delimiter, layout = max(accepted, key=lambda option: len(option[1].meanings))

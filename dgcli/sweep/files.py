@@ -27,9 +27,9 @@ def locate_file(name: str) -> Path:
         raise UserError(f"There is no file {name}. {error}") from None
 
 
-def read_spec(path: Path) -> Spec:
+def read_spec(path: Path, encoding: str | None = None) -> Spec:
     try:
-        content = tomllib.loads(read_text(path))
+        content = tomllib.loads(read_text(path, encoding))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UserError(f'{path} is not valid TOML: {error}. A line looks like algo = ["erm", "ridg"].') from None
     if not content:

@@ -53,11 +53,12 @@ def run_sweep(
     out: StrPath | None = None,
     executor: Executor | None = None,
     dry_run: bool = False,
+    encoding: str | None = None,
 ) -> Outcome:
     """Run what `flags` and the sweep `file` (a path or a ready sweep's name) ask for. A failed job raises nothing."""
     flags, executor = flags or Spec(), executor or Local()
     path = locate_file(os.fspath(file)) if file else None
-    base = read_spec(path) if path else Spec()
+    base = read_spec(path, encoding) if path else Spec()
     options = {**base.given(), **flags.given()}
     selection = rule_named(options.get("selection", "training-domain"))
     folder = Path(out) if out else runs_dir() / (slug(path.stem) if path else "sweep")

@@ -73,6 +73,11 @@ def test_an_archive_of_loose_images_is_read_by_its_table():
     assert (dataset.domains, dataset.samples.path) == (["all"], ["img/b.png", "img/a.png"])
 
 
+def test_a_json_object_of_paths_and_labels():
+    dataset = prepared(write("labels.json", json.dumps({f"images/{PATHS[0]}": "y", f"images/{PATHS[2]}": 3})))
+    assert (dataset.classes, dataset.samples.path) == (["3", "y"], [f"images/{PATHS[2]}", f"images/{PATHS[0]}"])
+
+
 def test_splits_in_their_usual_spellings():
     dataset = prepared(table("path,label,split", "a,Training", "b,VAL", "c,dev", "d,test set"))
     assert (dataset.protocol, dataset.samples.split) == ("given", ["train", "validation", "validation", "test"])
@@ -105,6 +110,7 @@ def test_an_image_may_have_a_row_for_each_caption():
         (["path,caption", "A cat", "A dog"], "no columns called path and label"),
         (["path,notes", "blurred", "dark"], "no columns called path and label"),
         (["path,label"], "no rows"),
+        (["id,label"], "no rows"),
         (["path,label", f"a\nimages/{PATHS[0]},b"], "the labels 'a' and 'b'"),
         (["path,label,caption", "a," + "x" * 10_001], "limit of 10,000"),
     ],
@@ -150,9 +156,10 @@ def test_one_number_in_several_spellings_is_one_class_or_group():
     assert (load().classes, load().samples.group) == (["-1", "1", "1.5", "15"], [0, 1, 1, 1, 2, 3])
     assert prepared(table("path,label", "1", "01"), "--literal", "01").classes == ["01", "1"]
     assert prepared(table("path,label", "01", "02")).classes == ["01", "02"]
+    assert prepared(table("path,label", "1", "１", "1.000e+00", "1e10")).classes == ["1", "1e10"]
 
 
-@pytest.mark.parametrize("word", ["NA", "nan", "NULL", "#N/A"])
+@pytest.mark.parametrize("word", ["NA", "nan", "NULL", "#N/A", "#DIV/0!"])
 def test_missing_labels_and_groups_are_said_and_can_be_real_names(word):
     path = table("path,label,group", f"a,{word}", f"a,{word}", "None,p", "None,p", f"{word},q")
     messages = prepare(path).err

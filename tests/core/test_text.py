@@ -2,6 +2,7 @@ import pytest
 
 from dgcli.core.errors import UserError
 from dgcli.core.text import read_text
+from tests.support.cli import dgcli
 from tests.support.own_data import make_images, prepare, refusal, write
 
 
@@ -64,3 +65,8 @@ def test_one_bad_byte_is_named_and_garbles_nothing():
     write(path, path.read_bytes().replace(b"3.png,", b"3.png,\xff"))
     with pytest.raises(UserError, match="utf-8: line 5 has a bad byte"):
         read_text(path)
+
+
+def test_a_sweep_file_takes_the_flag_too():
+    write("mine.toml", '"猫" = 1\n'.encode("gbk"))
+    assert "猫" in dgcli("sweep", "mine.toml", "--encoding", "gbk", "--dry-run", status=2).err
