@@ -65,6 +65,8 @@ class Variant(BaseModel):
 
 
 class Spec(Variant):
+    """A sweep, with the keys of a sweep file."""
+
     description: str = ""
     selection: str | None = None
     keep: str | None = None

@@ -13,6 +13,7 @@ from dgcli import listing, open_run
 from dgcli.cli.main import COMMANDS
 from tests.support.cli import dgcli, dgcli_process
 from tests.support.needs import ROOT, hub_model
+from tests.support.plugins import install_package
 from tests.support.toy import FROZEN, toy_dataset, toy_folder
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,15 +42,10 @@ def test_the_tutorial_runs_as_typed():
 
 def test_a_method_from_another_package():
     (source,), (project,) = blocks("adding-a-method.md", "python"), blocks("adding-a-method.md", "toml")
-    installed = Path("site/spread-1.0.dist-info")
-    installed.mkdir(parents=True)
-    Path("site/spread.py").write_text(source, encoding="utf-8")
-    (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: spread\nVersion: 1.0\n", encoding="utf-8")
     ((group, entries),) = tomllib.loads(project)["project"]["entry-points"].items()
-    lines = [f"[{group}]", *(f"{name} = {value}" for name, value in entries.items()), "broken = missing:Method"]
-    (installed / "entry_points.txt").write_text("\n".join(lines), encoding="utf-8")
+    environment = install_package("spread", source, entries | {"broken": "missing:Method"}, group)
     toy_dataset()
-    environment, (show, train) = {**os.environ, "PYTHONPATH": "site"}, commands("adding-a-method.md")
+    show, train = commands("adding-a-method.md")
     shown = dgcli_process(*show, env=environment)
     assert "spread_weight" in shown.out
     assert "missing:Method was not loaded" in shown.err

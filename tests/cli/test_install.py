@@ -29,6 +29,7 @@ def test_the_wheel_holds_every_data_file_and_runs_the_demo_offline():
         wheel.extractall("site")
     sources = [f for top in ("dgcli", "builders") for f in (ROOT / top).rglob("*.*") if "__pycache__" not in f.parts]
     assert [file for file in sources if not Path("site", file.relative_to(ROOT)).is_file()] == []
+    assert Path("site/dgcli/py.typed").is_file()
 
     offline = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": "no-models"}
     done = subprocess.run(

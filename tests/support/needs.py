@@ -27,6 +27,12 @@ def program(*names):
     return next(filter(None, map(shutil.which, names)), None) or missing(f"{names[0]} on the PATH")
 
 
+def without_java(monkeypatch):
+    """For tests that do not look at METEOR, which takes seconds to start."""
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("JAVA_HOME", raising=False)
+
+
 def hub_model(repository):
     from huggingface_hub import hf_hub_download
 

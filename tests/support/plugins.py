@@ -27,16 +27,22 @@ class Mine(Penalty):
 """
 
 
-def install_plug_in(source=PLUG_IN, weight=0.1):
+def install_package(module, source, entries, group="dgcli.algorithms"):
     """Returns the environment of a process that finds it."""
-    installed = Path("site/mine-1.0.dist-info")
+    installed = Path(f"site/{module}-1.0.dist-info")
     installed.mkdir(parents=True, exist_ok=True)
-    (installed / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1.0\n", encoding="utf-8")
-    (installed / "entry_points.txt").write_text("[dgcli.algorithms]\nmine = mine:Mine\n", encoding="utf-8")
-    Path("site/mine.py").write_text(source, encoding="utf-8")
-    Path("site/mine_helpers.py").write_text(f"WEIGHT = {weight}\n", encoding="utf-8")
+    (installed / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.0\n", encoding="utf-8")
+    lines = [f"[{group}]", *(f"{name} = {value}" for name, value in entries.items())]
+    (installed / "entry_points.txt").write_text("\n".join(lines), encoding="utf-8")
+    Path(f"site/{module}.py").write_text(source, encoding="utf-8")
     path = os.pathsep.join([str(Path("site").absolute()), str(Path(__file__).parents[2])])
     return {**os.environ, "PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
+
+
+def install_plug_in(source=PLUG_IN, weight=0.1):
+    environment = install_package("mine", source, {"mine": "mine:Mine"})
+    Path("site/mine_helpers.py").write_text(f"WEIGHT = {weight}\n", encoding="utf-8")
+    return environment
 
 
 def python(script, environment):
