@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from builders.catalogue import BUILDERS, Builder
-from builders.index.folder import OURS, UNREADABLE, claimed, dataset_folder
+from builders.index.folder import OWNED_MARKER, UNREADABLE, claimed, dataset_folder
 from builders.options import Options, flag
 from dgcli.core.errors import UserError
 from dgcli.core.log import say
@@ -36,7 +36,7 @@ def prepare(kind: str, options: Options | None = None) -> Dataset:
         dataset = _finish(replace(dataset, name=folder.name), options)
         manifest.save(dataset)
         remove_old_inventories(dataset)
-        if (folder / OURS).exists() and not dataset.provenance["skipped"]:
+        if (folder / OWNED_MARKER).exists() and not dataset.provenance["skipped"]:
             (folder / UNREADABLE).unlink(missing_ok=True)
         if hasattr(module, "clean_up"):
             module.clean_up(dataset)
@@ -66,7 +66,7 @@ def _check_options(builder: Builder, options: Options) -> None:
 def _finish(dataset: Dataset, options: Options) -> Dataset:
     from builders.index.texts import attach_texts
     from builders.index.verify import verified
-    from dgcli.dataset.fingerprint import seal
+    from dgcli.dataset.fingerprint import with_fingerprint
 
     _check_trainable(dataset)
     captions = None if dataset.kind == "cub-dg" else options.captions
@@ -77,7 +77,7 @@ def _finish(dataset: Dataset, options: Options) -> Dataset:
     provenance = {**dataset.provenance, "verified": options.verify}
     with suppress(ValueError):  # Windows has no relative path to another drive
         provenance["relative_root"] = Path(os.path.relpath(dataset.root.resolve(), dataset.folder.resolve())).as_posix()
-    return seal(replace(dataset, provenance=provenance), files)
+    return with_fingerprint(replace(dataset, provenance=provenance), files)
 
 
 def _check_trainable(dataset: Dataset) -> None:

@@ -25,19 +25,19 @@ class Bird:
 
 
 @dataclass(frozen=True)
-class Flock:
+class BirdList:
     classes: list[str]
     birds: list[Bird]
     skipped: int = 0
     """How many birds --skip-bad left out."""
 
-    def first(self, count: int | None) -> "Flock":
+    def first(self, count: int | None) -> "BirdList":
         """The birds of the first `count` classes."""
         if count is None:
             return self
         if count > len(self.classes):
             raise UserError(f"--classes {count} is more than the {len(self.classes)} classes that this copy has.")
-        return Flock(self.classes[:count], [bird for bird in self.birds if bird.label < count])
+        return BirdList(self.classes[:count], [bird for bird in self.birds if bird.label < count])
 
     def check_splits(self) -> None:
         if empty := sorted(set(SPLITS) - {bird.split for bird in self.birds}):

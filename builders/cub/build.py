@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from builders.cub import choices, inputs, original, release
-from builders.cub.birds import DOMAINS, Flock
+from builders.cub.birds import DOMAINS, BirdList
 from builders.cub.inputs import Images
 from builders.cub.sheet import write_sheet
 from builders.cub.store import Pictures, Recipe, Store, inspect
@@ -39,7 +39,7 @@ def build(kind: str, options: Options, folder: Path) -> Dataset:
     store = Store(folder)
     images = inputs.find_images(options, store) if options.source or options.release else None
     if images and images.is_release:
-        dataset = _adopt_release(kind, options, images, store)
+        dataset = _use_release(kind, options, images, store)
     else:
         dataset = _rebuild(kind, options, styles, images, store)
     write_sheet(dataset)
@@ -54,14 +54,14 @@ def _rebuild(kind: str, options: Options, styles: dict[str, Style], images: Imag
     # The small files come first, so that a dead link shows before a gigabyte has been fetched.
     files = inputs.style_files(styles, options, store.scratch)
     digests = {domain: style.digests(files) for domain, style in styles.items()}
-    choices.refuse_twins(digests)
+    choices.refuse_identical(digests)
     stylists = _load_stylists(styles, files, options.device)
     captions = inputs.caption_archive(options)
     images = images or inputs.find_images(options, store)
-    flock = inputs.add_captions(
-        original.read_flock(images.root).first(options.classes), captions, store.scratch, options.encoding
+    bird_list = inputs.add_captions(
+        original.read_birds(images.root).first(options.classes), captions, store.scratch, options.encoding
     )
-    flock, pictures = _check_images(flock, {"Photo": images.root / "images"}, options)
+    bird_list, pictures = _check_images(bird_list, {"Photo": images.root / "images"}, options)
     photos = pictures["Photo"]
 
     recipes: dict[str, Recipe] = {"Photo": {}}
@@ -73,8 +73,8 @@ def _rebuild(kind: str, options: Options, styles: dict[str, Style], images: Imag
     for domain, stylist in stylists.items():
         _style(domain, stylist, photos, store)
     return replace(
-        flock.as_dataset(kind, options.name, store.folder, store.root),
-        variant=", ".join(["rebuilt", *_cuts(flock, photos), *choices.departures(styles)]),
+        bird_list.as_dataset(kind, options.name, store.folder, store.root),
+        variant=", ".join(["rebuilt", *_reductions(bird_list, photos), *choices.departures(styles)]),
         provenance={
             "source": origin(images.archive),
             "captions": origin(captions),
@@ -84,14 +84,14 @@ def _rebuild(kind: str, options: Options, styles: dict[str, Style], images: Imag
     )
 
 
-def _adopt_release(kind: str, options: Options, images: Images, store: Store) -> Dataset:
+def _use_release(kind: str, options: Options, images: Images, store: Store) -> Dataset:
     choices.refuse_rebuild_flags(options)
     say("Using the authors' release of CUB-DG, with its own splits.")
     say(WHITEBOX_LICENCE)
     root = images.root
-    flock = release.read_flock(root).first(options.classes)
-    flock, pictures = _check_images(flock, {domain: root / domain for domain in DOMAINS}, options)
-    cuts = _cuts(flock, *pictures.values())
+    bird_list = release.read_birds(root).first(options.classes)
+    bird_list, pictures = _check_images(bird_list, {domain: root / domain for domain in DOMAINS}, options)
+    reductions = _reductions(bird_list, *pictures.values())
     if options.size or not images.archive.is_dir():
         store.reopen(
             {domain: ({"size": options.size}, pictures[domain]) for domain in DOMAINS}, replace=options.replace
@@ -100,8 +100,8 @@ def _adopt_release(kind: str, options: Options, images: Images, store: Store) ->
             store.copy(domain, pictures[domain])
         root = store.root
     return replace(
-        flock.as_dataset(kind, options.name, store.folder, root.absolute()),
-        variant=", ".join(["release", *cuts]) if cuts else "",
+        bird_list.as_dataset(kind, options.name, store.folder, root.absolute()),
+        variant=", ".join(["release", *reductions]) if reductions else "",
         provenance={"source": origin(images.archive), "release": True},
     )
 
@@ -135,17 +135,19 @@ def _style(domain: str, stylist: "Stylist", photos: Pictures, store: Store) -> N
             meter.advance(count)
 
 
-def _check_images(flock: Flock, folders: dict[str, Path], options: Options) -> tuple[Flock, dict[str, Pictures]]:
+def _check_images(
+    bird_list: BirdList, folders: dict[str, Path], options: Options
+) -> tuple[BirdList, dict[str, Pictures]]:
     """The birds whose images all decode, and those images by domain."""
-    good, bad = inspect([folder / bird.name for folder in folders.values() for bird in flock.birds], options.size)
+    good, bad = inspect([folder / bird.name for folder in folders.values() for bird in bird_list.birds], options.size)
     if bad:
         faults = "\n  ".join([f"{counted(len(bad), 'image')} cannot be read:", *list(bad.values())[:_LISTED_FAULTS]])
         faults += "\n  ..." if len(bad) > _LISTED_FAULTS else ""
         if not options.skip_bad:
             raise UserError(f"{faults}\nUse a whole copy, or add --skip-bad to continue without those birds.")
         warn(f"{faults}\nThose birds are left out of every domain.")
-    birds = [bird for bird in flock.birds if all(folder / bird.name in good for folder in folders.values())]
-    usable = Flock(flock.classes, birds, skipped=len(flock.birds) - len(birds))
+    birds = [bird for bird in bird_list.birds if all(folder / bird.name in good for folder in folders.values())]
+    usable = BirdList(bird_list.classes, birds, skipped=len(bird_list.birds) - len(birds))
     usable.check_splits()
     pictures: dict[str, Pictures] = {
         domain: {bird.name: good[folder / bird.name] for bird in birds} for domain, folder in folders.items()
@@ -153,15 +155,15 @@ def _check_images(flock: Flock, folders: dict[str, Path], options: Options) -> t
     return usable, pictures
 
 
-def _cuts(flock: Flock, *domains: Pictures) -> list[str]:
+def _reductions(bird_list: BirdList, *domains: Pictures) -> list[str]:
     """How a copy falls short of all the birds at full size."""
-    cuts = []
-    if len(flock.classes) != ALL_CLASSES:
-        cuts.append(f"{len(flock.classes)} classes")
-    elif len(flock.birds) + flock.skipped != ALL_BIRDS:
-        cuts.append(f"{len(flock.birds):,} photos")
-    if flock.skipped:
-        cuts.append(f"{counted(flock.skipped, 'photo')} skipped")
+    reductions = []
+    if len(bird_list.classes) != ALL_CLASSES:
+        reductions.append(f"{len(bird_list.classes)} classes")
+    elif len(bird_list.birds) + bird_list.skipped != ALL_BIRDS:
+        reductions.append(f"{len(bird_list.birds):,} photos")
+    if bird_list.skipped:
+        reductions.append(f"{counted(bird_list.skipped, 'photo')} skipped")
     if shrunk := next((picture for pictures in domains for picture in pictures.values() if picture.shrunk), None):
-        cuts.append(f"{min(shrunk.size)} px")
-    return cuts
+        reductions.append(f"{min(shrunk.size)} px")
+    return reductions

@@ -34,15 +34,15 @@ def choose_styles(options: Options) -> dict[str, Style]:
         if painting and not painting.is_file():
             raise UserError(f"--{field}-style {painting} is not a file. Give the picture of a painting.")
         styles[domain] = Style(model, painting)
-    refuse_twins(styles)
+    refuse_identical(styles)
     return styles
 
 
-def refuse_twins(looks: dict[str, Style] | dict[str, dict[str, str]]) -> None:
+def refuse_identical(styles: dict[str, Style] | dict[str, dict[str, str]]) -> None:
     """Two domains made alike would put the target domain among the sources."""
-    domains, values = list(looks), list(looks.values())
-    for domain, look in looks.items():
-        if (first := domains[values.index(look)]) != domain:
+    domains, values = list(styles), list(styles.values())
+    for domain, style in styles.items():
+        if (first := domains[values.index(style)]) != domain:
             changed = (domain if first == "Paint" else first).lower()
             raise UserError(
                 f"{first} and {domain} would be the same pictures. Give one of them a painting of its own, "

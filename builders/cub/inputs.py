@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from builders.cub import original, release
-from builders.cub.birds import Flock
+from builders.cub.birds import BirdList
 from builders.cub.store import Store
 from builders.fetch.archives import is_archive, unpack
 from builders.fetch.download import Source, fetch, with_urls
@@ -65,9 +65,9 @@ def caption_archive(options: Options) -> Path:
     return options.captions or _download(original.CAPTIONS, options, remedy)
 
 
-def add_captions(flock: Flock, archive: Path, scratch: Path, encoding: str | None) -> Flock:
+def add_captions(bird_list: BirdList, archive: Path, scratch: Path, encoding: str | None) -> BirdList:
     folder = _open(archive, "--captions", scratch / "captions", lambda member: member.endswith(".txt"))
-    return original.with_captions(flock, folder, archive, encoding)
+    return original.with_captions(bird_list, folder, archive, encoding)
 
 
 def style_files(styles: dict[str, Style], options: Options, scratch: Path) -> dict[Published, Path]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from builders.cub.birds import Bird, Flock, checked_name, deal_into_groups
+from builders.cub.birds import Bird, BirdList, checked_name, deal_into_groups
 from builders.fetch.download import Source
 from dgcli.core.errors import UserError
 from dgcli.core.messages import first_few
@@ -56,7 +56,7 @@ def _column(path: Path, images: Iterable[int], allowed: Iterable[str]) -> dict[i
     return rows
 
 
-def read_flock(root: Path) -> Flock:
+def read_birds(root: Path) -> BirdList:
     """The official test photos, and the official training photos in three groups. No captions yet."""
     names = {image: checked_name(name, root / INDEX) for image, name in _numbered(root / INDEX).items()}
     if len(set(names.values())) < len(names):
@@ -70,20 +70,20 @@ def read_flock(root: Path) -> Flock:
     if strays := [bird.name for bird in birds.values() if bird.name.partition("/")[0] != class_names[bird.label]]:
         raise UserError(f"The lists in {root} disagree about the class of {first_few(strays)}. {_REMEDY}")
     training = deal_into_groups(bird for image, bird in birds.items() if trains[image] == "1")
-    return Flock(class_names, training + [bird for image, bird in birds.items() if trains[image] == "0"])
+    return BirdList(class_names, training + [bird for image, bird in birds.items() if trains[image] == "0"])
 
 
-def with_captions(flock: Flock, folder: Path, origin: Path, encoding: str | None = None) -> Flock:
+def with_captions(bird_list: BirdList, folder: Path, origin: Path, encoding: str | None = None) -> BirdList:
     """Give each bird the lines of its `class/stem.txt`, from wherever in `folder` those files lie."""
-    files = {bird.name: PurePosixPath(bird.name).with_suffix(".txt") for bird in flock.birds}
-    root = _caption_root(folder, flock.classes, list(files.values()))
-    birds = [replace(bird, captions=_read_captions(root / files[bird.name], encoding)) for bird in flock.birds]
+    files = {bird.name: PurePosixPath(bird.name).with_suffix(".txt") for bird in bird_list.birds}
+    root = _caption_root(folder, bird_list.classes, list(files.values()))
+    birds = [replace(bird, captions=_read_captions(root / files[bird.name], encoding)) for bird in bird_list.birds]
     if silent := [str(files[bird.name]) for bird in birds if not bird.captions]:
         raise UserError(
             f"{origin} has no captions for {len(silent):,} of {len(birds):,} photos: {first_few(silent)}. "
             f"Give --captions the whole of {CAPTIONS.name}, or its text_c10 folder."
         )
-    return Flock(flock.classes, birds)
+    return BirdList(bird_list.classes, birds)
 
 
 def _caption_root(folder: Path, classes: list[str], files: list[PurePosixPath]) -> Path:

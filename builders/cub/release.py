@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from builders.cub.birds import SPLITS, Bird, Flock, checked_name
+from builders.cub.birds import SPLITS, Bird, BirdList, checked_name
 from builders.fetch.download import Source
 from dgcli.core.errors import UserError
 from dgcli.core.messages import first_few
@@ -62,7 +62,7 @@ def _read_splits(path: Path, images: set[str]) -> dict[str, str]:
     return splits
 
 
-def read_flock(root: Path) -> Flock:
+def read_birds(root: Path) -> BirdList:
     index = root / INDEX
     described = _read(index, TypeAdapter(_Descriptions))
     names = {str(image.id): checked_name(image.file_name, index) for image in described.images}
@@ -81,4 +81,4 @@ def read_flock(root: Path) -> Flock:
     if not len(pairs) == len(labels) == len(dict(pairs)):
         raise UserError(f"The labels in {index} do not match its class folders one to one. {_REMEDY}")
     birds = [Bird(name, labels[folders[image]], splits[image], tuple(captions[image])) for image, name in names.items()]
-    return Flock(list(labels), birds)
+    return BirdList(list(labels), birds)

@@ -7,11 +7,11 @@ from random import Random
 import numpy as np
 from PIL import Image
 
-from builders.cub.birds import DOMAINS, Bird, Flock, deal_into_groups
+from builders.cub.birds import DOMAINS, Bird, BirdList, deal_into_groups
 from builders.cub.sheet import write_sheet
 from builders.demo.figure import draw_parts
-from builders.demo.looks import LOOKS, colour_in
-from builders.demo.species import SPECIES, describe, hatch
+from builders.demo.species import SPECIES, describe, random_plumage
+from builders.demo.styles import STYLES, colour_in
 from builders.options import Options
 from dgcli.core.files import remove_partials, replacing
 from dgcli.core.log import say
@@ -27,9 +27,11 @@ def draw_bird(species: str, number: int) -> tuple[dict[str, Image.Image], tuple[
     """One bird's picture in each domain, and its captions."""
     random = Random(f"{species} {number}")
     rng = np.random.default_rng(random.getrandbits(64))
-    plumage = hatch(SPECIES[species], random)
+    plumage = random_plumage(SPECIES[species], random)
     figure = colour_in(draw_parts(plumage, random), plumage, rng)
-    pictures = {domain: Image.fromarray(LOOKS[domain](figure, rng).clip(0, 255).astype(np.uint8)) for domain in DOMAINS}
+    pictures = {
+        domain: Image.fromarray(STYLES[domain](figure, rng).clip(0, 255).astype(np.uint8)) for domain in DOMAINS
+    }
     return pictures, describe(plumage, random)
 
 
@@ -50,7 +52,7 @@ def build(kind: str, options: Options, folder: Path) -> Dataset:
                         picture.save(scratch, "JPEG", quality=95, subsampling=0)
                 (training if number < TRAINING_BIRDS else test).append(Bird(name, label, "test", captions))
                 meter.advance()
-    flock = Flock(list(SPECIES), deal_into_groups(training) + test)
-    dataset = flock.as_dataset(kind, options.name, folder, root)
+    bird_list = BirdList(list(SPECIES), deal_into_groups(training) + test)
+    dataset = bird_list.as_dataset(kind, options.name, folder, root)
     write_sheet(dataset)
     return replace(dataset, variant="generated", provenance={"generated": True})

@@ -59,7 +59,7 @@ class Plumage:
     wing_bars: bool
 
 
-def hatch(species: Species, random: Random) -> Plumage:
+def random_plumage(species: Species, random: Random) -> Plumage:
     colours = {part: random.choice(getattr(species, part)) for part in ("crown", "wing", "belly", "beak")}
     return Plumage(species, {"back": species.back, **colours}, wing_bars=random.random() < 0.5)
 

@@ -83,7 +83,7 @@ def downloads_dir() -> Path:
     return cache_dir() / "downloads"
 
 
-def _place(source: Source) -> Path:
+def _cache_path(source: Source) -> Path:
     # A published checksum names the content, so a release that adds a mirror downloads nothing again.
     pinned = not source.from_user and (source.sha256 or source.md5 or source.git_blob)
     urls = source.urls if source.from_user else list(dict.fromkeys(url.split("?resourcekey")[0] for url in source.urls))
@@ -91,12 +91,12 @@ def _place(source: Source) -> Path:
 
 
 def is_cached(source: Source) -> bool:
-    return _place(source).exists()
+    return _cache_path(source).exists()
 
 
 def fetch(source: Source, remedy: str = "--from") -> Path:
     """The file in the cache, downloaded if need be. `remedy` is the flag that takes a local copy."""
-    path = _place(source)
+    path = _cache_path(source)
     with locked(path.parent / ".lock", f"the download of {source.name}", wait=True):
         if not _is_intact(path):
             _download(source, path, remedy)
@@ -133,9 +133,9 @@ def _is_intact(path: Path) -> bool:
 
 
 def _download(source: Source, path: Path, remedy: str) -> None:
-    from builders.fetch.transfer import Failure, Patience, transfer
+    from builders.fetch.transfer import Failure, RetryPolicy, transfer
 
-    patience, causes = Patience.from_environment(), []
+    policy, causes = RetryPolicy.from_environment(), []
     path.unlink(missing_ok=True)
     remove_partials(path.parent)
     for url in source.urls:
@@ -143,10 +143,10 @@ def _download(source: Source, path: Path, remedy: str) -> None:
         partial = path.with_name(f".{digest_of(url)[:12]}.part")
         try:
             resumed = partial.exists()
-            transfer(url, partial, source.name, source.size, patience)
+            transfer(url, partial, source.name, source.size, policy)
             difference = _accept(source, url, partial, path)
             if difference and resumed:  # the damage may lie in the part that an earlier command left
-                transfer(url, partial, source.name, source.size, patience)
+                transfer(url, partial, source.name, source.size, policy)
                 difference = _accept(source, url, partial, path)
             if not difference:
                 return

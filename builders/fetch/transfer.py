@@ -23,11 +23,11 @@ from dgcli.core.space import require_space
 DRIVE = "https://drive.google.com/uc"
 _CHUNK = 1 << 16
 _LONGEST_WAIT = 120.0
-_PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
+_TRANSIENT_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     timeout: float
     """Seconds of silence after which a connection counts as stalled."""
     retries: int
@@ -36,7 +36,7 @@ class Patience:
     """Seconds before the first retry; each later one waits twice as long."""
 
     @classmethod
-    def from_environment(cls) -> "Patience":
+    def from_environment(cls) -> "RetryPolicy":
         return cls(
             timeout=_setting("DGCLI_DOWNLOAD_TIMEOUT", 60, least=0.001),
             retries=int(_setting("DGCLI_DOWNLOAD_RETRIES", 4, least=0)),
@@ -56,27 +56,27 @@ def _setting(variable: str, default: float, least: float) -> float:
 
 
 class Failure(Exception):
-    """Why an address failed. `passing` says that another attempt may go better, `busy` that it should wait."""
+    """Why an address failed. `transient` says that another attempt may go better, `busy` that it should wait."""
 
-    def __init__(self, cause: str, *, passing: bool = False, busy: bool = False, wait: float = 0) -> None:
+    def __init__(self, cause: str, *, transient: bool = False, busy: bool = False, wait: float = 0) -> None:
         super().__init__(cause)
-        self.passing, self.busy, self.wait = passing, busy, wait
+        self.transient, self.busy, self.wait = transient, busy, wait
 
 
-def transfer(url: str, partial: Path, name: str, size: int | None, patience: Patience) -> None:
+def transfer(url: str, partial: Path, name: str, size: int | None, policy: RetryPolicy) -> None:
     """Complete `partial` from `url`, or raise Failure. What arrived stays there for the next call."""
-    furthest, fruitless, resume = _length(partial), 0, True
+    furthest, failures, resume = _length(partial), 0, True
     while True:
         asks_for_range = resume and _length(partial) > 0
         try:
-            return _attempt(url, partial, name, size, patience.timeout, resume=resume)
+            return _attempt(url, partial, name, size, policy.timeout, resume=resume)
         except Failure as failure:
             # A 50 GB file may be cut many times, so only attempts that gain nothing use up the retries.
-            fruitless = 1 if _length(partial) > furthest else fruitless + 1
+            failures = 1 if _length(partial) > furthest else failures + 1
             gained, furthest = _length(partial) > furthest, max(furthest, _length(partial))
-            resume = failure.passing and fruitless <= patience.retries and failure.wait <= _LONGEST_WAIT
+            resume = failure.transient and failures <= policy.retries and failure.wait <= _LONGEST_WAIT
             if resume:
-                wait = max(failure.wait, min(patience.backoff * 2 ** min(fruitless - 1, 20), _LONGEST_WAIT))
+                wait = max(failure.wait, min(policy.backoff * 2 ** min(failures - 1, 20), _LONGEST_WAIT))
                 say(f"{name}: {failure}. Trying again in {wait:g} s")
                 time.sleep(wait)
             elif asks_for_range and not gained and not failure.busy:
@@ -106,7 +106,7 @@ def _attempt(url: str, partial: Path, name: str, size: int | None, timeout: floa
                     return
                 if response.status_code != 200 and (start != offset or _version(response) != (version or "")):
                     partial.unlink(missing_ok=True)
-                    raise Failure("the server's file no longer continues the part that was downloaded", passing=True)
+                    raise Failure("the server's file no longer continues the part that was downloaded", transient=True)
                 if not start:
                     partial.unlink(missing_ok=True)
                     write_text(version_file, _version(response))
@@ -139,7 +139,7 @@ def _receive(chunks: Iterator[bytes], partial: Path, name: str, total: int | Non
         file.flush()
         os.fsync(file.fileno())
     if total is not None and meter.done < total:
-        raise Failure("the connection was cut before the end of the file", passing=True)
+        raise Failure("the connection was cut before the end of the file", transient=True)
     if not meter.done:
         raise Failure("the server sent an empty file")
 
@@ -189,7 +189,7 @@ def _check_status(response: requests.Response) -> None:
     asked = response.headers.get("Retry-After", "")
     wait = int(asked) if asked.isdecimal() else 0
     cause = f"the server answered {status} {response.reason}" + (f" and asks for a wait of {wait} s" if wait else "")
-    raise Failure(cause, passing=status in _PASSING_STATUSES, busy=status in (429, 503), wait=wait)
+    raise Failure(cause, transient=status in _TRANSIENT_STATUSES, busy=status in (429, 503), wait=wait)
 
 
 def _is_page(start: bytes, response: requests.Response) -> bool:
@@ -216,9 +216,9 @@ def _confirmed(page: str) -> str:
 
 def _explain(error: Exception, timeout: float) -> Failure:
     if isinstance(error, requests.Timeout | urllib3.exceptions.TimeoutError):
-        return Failure(f"the server stalled: nothing came for {timeout:g} s", passing=True)
+        return Failure(f"the server stalled: nothing came for {timeout:g} s", transient=True)
     if isinstance(error, urllib3.exceptions.ProtocolError | urllib3.exceptions.SSLError):
-        return Failure("the connection was cut before the end of the file", passing=True)
+        return Failure("the connection was cut before the end of the file", transient=True)
     root: BaseException = error
     while deeper := root.__cause__ or root.__context__:
         root = deeper
@@ -227,5 +227,5 @@ def _explain(error: Exception, timeout: float) -> Failure:
         return Failure(f"no secure connection could be made ({reason})")
     if isinstance(error, requests.ConnectionError):
         whom = "proxy" if isinstance(error, requests.exceptions.ProxyError) else "server"
-        return Failure(f"the {whom} could not be reached ({reason})", passing=True)
+        return Failure(f"the {whom} could not be reached ({reason})", transient=True)
     return Failure(f"the request failed ({reason})")

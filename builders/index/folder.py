@@ -13,9 +13,9 @@ from dgcli.core.paths import data_dir
 from dgcli.dataset import manifest
 
 UNREADABLE = "unreadable.txt"
-OURS = ".dgcli"
+OWNED_MARKER = ".dgcli"
 """Marks a folder that `prepare` made, and may write images into."""
-_GUEST = ".dgcli-guest"
+_IN_PLACE_MARKER = ".dgcli-guest"
 """Marks a user's own folder, to which `prepare` adds only its manifest and inventory."""
 
 _UNSAFE = re.compile(r'^(con|prn|aux|nul|com\d|lpt\d)(\.|$)|^[-. ]|[<>:"/\\|?*]|[. ]$', re.IGNORECASE)
@@ -32,8 +32,8 @@ def dataset_folder(name: str) -> Path:
 def claimed(folder: Path, kind: str, options: Options) -> Iterator[None]:
     """Lock `folder` for `prepare`. If that fails before it has written anything, no folder is left."""
     with locked(folder.parent / f".{fold(folder.name)}.lock", str(folder), wait=True):
-        marker = folder / (_GUEST if _is_users(folder) else OURS)
-        if marker.name == _GUEST:
+        marker = folder / (_IN_PLACE_MARKER if _is_users(folder) else OWNED_MARKER)
+        if marker.name == _IN_PLACE_MARKER:
             _check_in_place(folder, kind, options)
         else:
             _check_same_kind(folder, kind)
@@ -47,7 +47,7 @@ def claimed(folder: Path, kind: str, options: Options) -> Iterator[None]:
             yield
         finally:
             with suppress(OSError):
-                if marker.name == _GUEST and not (folder / manifest.MANIFEST).exists():
+                if marker.name == _IN_PLACE_MARKER and not (folder / manifest.MANIFEST).exists():
                     marker.unlink()
                 elif list(folder.iterdir()) == [marker]:
                     marker.unlink()
@@ -55,9 +55,9 @@ def claimed(folder: Path, kind: str, options: Options) -> Iterator[None]:
 
 
 def _is_users(folder: Path) -> bool:
-    if not folder.exists() or (folder / OURS).exists():
+    if not folder.exists() or (folder / OWNED_MARKER).exists():
         return False
-    if not folder.is_dir() or (folder / _GUEST).exists():
+    if not folder.is_dir() or (folder / _IN_PLACE_MARKER).exists():
         return True
     return any(folder.iterdir()) and not manifest.is_manifest(folder / manifest.MANIFEST)
 
@@ -71,7 +71,7 @@ def _check_in_place(folder: Path, kind: str, options: Options) -> None:
             f"{folder} already exists and dgcli did not make it, so it is left alone. Choose another --name, or "
             f"give --from {folder} to use the images in it."
         )
-    if path.exists() and not (folder / _GUEST).exists() and not manifest.is_manifest(path):
+    if path.exists() and not (folder / _IN_PLACE_MARKER).exists() and not manifest.is_manifest(path):
         raise UserError(f"{path} is not dgcli's, and preparing here would replace it. Choose another --name.")
 
 

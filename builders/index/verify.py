@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from builders.index.folder import OURS, UNREADABLE
+from builders.index.folder import OWNED_MARKER, UNREADABLE
 from dgcli.core.errors import UserError
 from dgcli.core.files import write_text
 from dgcli.core.log import say, warn
@@ -63,7 +63,7 @@ def _report_unreadable(dataset: Dataset, findings: Findings, skip_bad: bool) -> 
     if not bad:
         return []
     lines = [f"  {path}: {reason}" for path, reason in bad.items()]
-    if len(lines) > _LISTED and (dataset.folder / OURS).exists():
+    if len(lines) > _LISTED and (dataset.folder / OWNED_MARKER).exists():
         write_text(dataset.folder / UNREADABLE, "\n".join(lines) + "\n")
         lines[_LISTED:] = [f"  ... all are listed in {dataset.folder / UNREADABLE}"]
     report = f"{counted(len(bad), 'image')} in {dataset.root} cannot be read:\n" + "\n".join(lines)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from builders.fetch.archives import is_archive, remove_copy, unpack
-from builders.index.folder import OURS
+from builders.index.folder import OWNED_MARKER
 from builders.index.scan import find_root, scan
 from builders.index.texts import attach_metadata, attach_neighbours, with_captions
 from builders.options import Options
@@ -132,7 +132,7 @@ def _overrules(metadata: list[Table]) -> bool:
 
 def _not_images(options: Options, source: Path) -> list[Path]:
     """Folders that may lie among the domains without being one, as with `--from .`."""
-    made = [marker.parent for marker in data_dir().glob(f"*/{OURS}")]
+    made = [marker.parent for marker in data_dir().glob(f"*/{OWNED_MARKER}")]
     if data_dir().is_dir() and len(made) == len(entries(data_dir())[0]):
         made.append(data_dir())
     texts = [path for path in (options.captions, options.class_texts) if path and not _has_images(path)]

@@ -30,7 +30,7 @@ def crop_and_resize_one(image: Image.Image, draws: TransformDraws, row: int) -> 
 
 
 def crop_and_resize_batch(images: Tensor, draws: TransformDraws) -> Tensor:
-    """`frame_one` for N x H x W x 3 bytes at once, as two matrix products. The result is N x 3 x S x S, 0 to 255."""
+    """The same for N x H x W x 3 bytes, as two matrix products. The result is N x 3 x S x S, 0 to 255."""
     count, height, width, _ = images.shape
     boxes = upload(np.array([draws.box(row, width, height) for row in range(count)]), images.device, torch.float32)
     across = _bilinear_weights(boxes[:, 0], boxes[:, 2], width, draws)

@@ -32,7 +32,7 @@ def fingerprint_of(dataset: Dataset, files: np.ndarray) -> str:
     return digest_of([*meaning, dataset.captions, columns, hashlib.sha256(files["digest"].tobytes()).hexdigest()])
 
 
-def seal(dataset: Dataset, files: np.ndarray) -> Dataset:
+def with_fingerprint(dataset: Dataset, files: np.ndarray) -> Dataset:
     """Set the fingerprint and write the inventory, under a name that leaves an earlier manifest's own intact."""
     extensions = EXTENSIONS if dataset.decoding == "faithful" else TORCHVISION_EXTENSIONS
     dataset = replace(dataset, provenance={**dataset.provenance, "extensions": list(extensions)})

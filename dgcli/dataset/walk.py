@@ -1,4 +1,4 @@
-"""Listing a folder tree without the litter that operating systems and editors leave in it."""
+"""Listing a folder tree without the files that operating systems and editors leave in it."""
 
 import os
 import re
@@ -26,8 +26,8 @@ IMAGE_LIKE = (
 _IMAGE_START = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF.{4}WEBP|.{4}ftyp(hei|avi)|.{128}DICM", re.DOTALL
 )
-_LITTER_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
-_LITTER_FILES = {".ds_store", "thumbs.db", "desktop.ini", ".gitkeep"}
+_IGNORED_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+_IGNORED_FILES = {".ds_store", "thumbs.db", "desktop.ini", ".gitkeep"}
 
 Parts = tuple[str, ...]
 
@@ -80,9 +80,9 @@ def entries(folder: Path) -> tuple[list[str], list[str]]:
             for entry in found:
                 name = entry.name
                 if _is_folder(entry):
-                    if not name.startswith(".") and name.lower() not in _LITTER_FOLDERS:
+                    if not name.startswith(".") and name.lower() not in _IGNORED_FOLDERS:
                         folders.append(name)
-                elif not name.startswith("._") and name.lower() not in _LITTER_FILES:
+                elif not name.startswith("._") and name.lower() not in _IGNORED_FILES:
                     files.append(name)
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from None

@@ -73,7 +73,7 @@ def test_files_that_were_left_out_or_lost_are_unpacked_later(kind):
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar.gz"])
-def test_a_stopped_unpacking_shows_nothing_and_goes_on_from_there(kind, monkeypatch):
+def test_a_stopped_unpacking_shows_nothing_and_resumes_from_there(kind, monkeypatch):
     path, copy, written = archive(kind), shutil.copyfileobj, []
 
     def stop_in_the_second_file(source, file):

@@ -27,7 +27,7 @@ from tests.support.cli import command_line, dgcli
 from tests.support.needs import shared
 from tests.support.server import Server
 
-HOME = Path("data/cub-dg")
+FOLDER = Path("data/cub-dg")
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,7 @@ def arguments(files, *more):
     return ["prepare", "cub-dg", "--from", files.cub, "--captions", files.captions, "--weights", files.weights, *more]
 
 
-def images(folder=HOME, describe=file_digest):
+def images(folder=FOLDER, describe=file_digest):
     root = folder / "images"
     return {path.relative_to(root).as_posix(): describe(path) for path in root.rglob("*") if path.is_file()}
 
@@ -83,33 +83,33 @@ def stamps():
 
 
 @pytest.fixture(scope="module")
-def full_flock(tmp_path_factory):
+def all_birds(tmp_path_factory):
     folder = tmp_path_factory.mktemp("metadata")
     with tarfile.open(shared("data/CUB_200_2011-metadata.tgz")) as archive:
         archive.extractall(folder, filter="data")
-    return folder / "CUB_200_2011", original.read_flock(folder / "CUB_200_2011")
+    return folder / "CUB_200_2011", original.read_birds(folder / "CUB_200_2011")
 
 
-def test_golden_metadata_splits_into_three_equal_stratified_groups(full_flock):
-    root, flock = full_flock
-    assert (len(flock.classes), flock.classes[0]) == (200, "001.Black_footed_Albatross")
-    assert len({bird.name for bird in flock.birds}) == len(flock.birds) == 11_788
+def test_golden_metadata_splits_into_three_equal_stratified_groups(all_birds):
+    root, listed = all_birds
+    assert (len(listed.classes), listed.classes[0]) == (200, "001.Black_footed_Albatross")
+    assert len({bird.name for bird in listed.birds}) == len(listed.birds) == 11_788
     counts = {"test": 5794, **{f"train{g}": 1598 for g in range(3)}, **{f"valid{g}": 400 for g in range(3)}}
-    assert Counter(bird.split for bird in flock.birds) == counts
+    assert Counter(bird.split for bird in listed.birds) == counts
     lists = ((root / name).read_text(encoding="utf-8").split()[1::2] for name in ("images.txt", "train_test_split.txt"))
     official = {name for name, trains in zip(*lists, strict=True) if trains == "0"}
-    assert {bird.name for bird in flock.birds if bird.split == "test"} == official
-    cells = Counter((bird.label, bird.split) for bird in flock.birds)
+    assert {bird.name for bird in listed.birds if bird.split == "test"} == official
+    cells = Counter((bird.label, bird.split) for bird in listed.birds)
     for split in SPLITS[:-1]:
         assert {cells[label, split] for label in range(200)} <= ({7, 8} if "train" in split else {1, 2})
 
 
-def test_a_copy_with_fewer_classes_keeps_each_bird_in_its_group(full_flock):
-    root, flock = full_flock
+def test_a_copy_with_fewer_classes_keeps_each_bird_in_its_group(all_birds):
+    root, listed = all_birds
     cut = birds.copy_of(root, Path("cut"))
     lines = (root / "images.txt").read_text(encoding="utf-8").splitlines()
     birds.write(cut / "images.txt", "\n".join(line for line in reversed(lines) if int(line.split()[1][:3]) <= 30))
-    assert set(original.read_flock(cut).birds) == set(flock.first(30).birds)
+    assert set(original.read_birds(cut).birds) == set(listed.first(30).birds)
 
 
 def test_no_flags_downloads_everything_and_builds_four_domains(files, server):
@@ -120,7 +120,7 @@ def test_no_flags_downloads_everything_and_builds_four_domains(files, server):
     assert "no commercial use" in outcome.err
     assert sorted(name for name, _ in server.requests) == sorted(server.files)
 
-    dataset = manifest.load(HOME)
+    dataset = manifest.load(FOLDER)
     assert (dataset.protocol, dataset.decoding, dataset.variant) == ("cub-dg", "domainbed", "rebuilt, 3 classes")
     assert (dataset.class_texts, len(dataset.captions)) == (None, 12)
     assert sorted(images()) == sorted(dataset.samples.path)
@@ -138,8 +138,8 @@ def test_no_flags_downloads_everything_and_builds_four_domains(files, server):
     art = dataset.provenance["recipes"]["Art"]
     assert art["files"] == {"style_monet.pth": file_digest(files.weights / "style_monet.pth")}
     assert art["precision"] in ("float32", "bfloat16")
-    assert (HOME / "contact-sheet.png").is_file()
-    assert not (HOME / ".unpacked").exists()
+    assert (FOLDER / "contact-sheet.png").is_file()
+    assert not (FOLDER / ".unpacked").exists()
 
 
 def test_a_dead_link_under_url_is_named_before_the_photos_are_fetched(files, server):
@@ -162,7 +162,7 @@ def test_other_options_remake_just_what_they_change(files):
         error = dgcli(*arguments(files, *other), status=2).err
         assert all(words in error for words in ("Art: ", "--name", "--replace"))
         assert stamps() == three
-        check_unchanged(manifest.load(HOME))
+        check_unchanged(manifest.load(FOLDER))
     assert "Art: 12 images, made with another files and model" in dgcli(*arguments(files, *art, "--replace")).err
     assert {name for name, stamp in stamps().items() if stamp != three[name]} == {n for n in three if n[:3] == "Art"}
 
@@ -170,30 +170,30 @@ def test_other_options_remake_just_what_they_change(files):
     dgcli(*arguments(files, *small, "--replace"))
     dgcli(*arguments(files, *small, "--name", "fresh"))
     assert images() == images(Path("data/fresh"))
-    assert manifest.load(HOME).variant == "rebuilt, 2 classes, 32 px, Art by WCT"
+    assert manifest.load(FOLDER).variant == "rebuilt, 2 classes, 32 px, Art by WCT"
     assert set(images(describe=lambda path: Image.open(path).size).values()) == {(39, 32), (32, 46)}
-    assert not (HOME / "images/Art" / birds.CLASSES[2]).exists()
+    assert not (FOLDER / "images/Art" / birds.CLASSES[2]).exists()
 
 
 def test_a_users_files_among_the_images_stay(files):
     dgcli(*arguments(files))
-    mine = [birds.write(HOME / "images/Art" / birds.CLASSES[2] / name, "mine") for name in ("notes.txt", "edit.jpg")]
+    mine = [birds.write(FOLDER / "images/Art" / birds.CLASSES[2] / name, "mine") for name in ("notes.txt", "edit.jpg")]
     dgcli(*arguments(files, "--classes", 2, "--replace"))
     assert sorted(mine[0].parent.iterdir()) == sorted(mine)
 
 
-def test_killed_while_styling_it_goes_on_to_the_same_dataset(files, monkeypatch):
+def test_killed_while_styling_it_resumes_to_the_same_dataset(files, monkeypatch):
     monkeypatch.setattr("builders.styles.models._PAINTING_SIDE", 512)  # as in the other process
     with subprocess.Popen(command_line(*arguments(files)), stderr=subprocess.DEVNULL) as process:
-        while not any(HOME.glob("images/Art/*/*.jpg")) and process.poll() is None:
+        while not any(FOLDER.glob("images/Art/*/*.jpg")) and process.poll() is None:
             time.sleep(0.002)
         process.kill()
-    assert not (HOME / manifest.MANIFEST).exists()
+    assert not (FOLDER / manifest.MANIFEST).exists()
     assert "Cartoon: all 12 images are already there" in dgcli(*arguments(files)).err
     monkeypatch.setattr("builders.styles.stylist.usable_cores", lambda: 1)
     dgcli(*arguments(files, "--name", "unbroken"))
     assert images() == images(Path("data/unbroken"))
-    assert manifest.load(HOME).fingerprint == manifest.load(Path("data/unbroken")).fingerprint
+    assert manifest.load(FOLDER).fingerprint == manifest.load(Path("data/unbroken")).fingerprint
 
 
 def test_the_store_drops_what_another_source_or_precision_made():
@@ -241,7 +241,7 @@ def test_bad_options_are_refused_before_any_image_is_made(files, flags, message)
     birds.write(Path("notes.txt"), "notes")
     shutil.copy(birds.write(Path("a.png"), birds.picture(1)), "b.png")
     assert message in dgcli(*arguments(files, *flags), status=2).err
-    assert not HOME.exists()
+    assert not FOLDER.exists()
 
 
 def test_unreadable_photos_are_listed_together_and_cost_no_earlier_work(files):
@@ -253,10 +253,10 @@ def test_unreadable_photos_are_listed_together_and_cost_no_earlier_work(files):
     birds.write(damaged / "images" / second, "no image")
     error = dgcli(*arguments(files, "--from", damaged, "--size", 32), status=2).err
     assert all(words in error for words in (Path(first).name, Path(second).name, "--skip-bad"))
-    check_unchanged(manifest.load(HOME))
+    check_unchanged(manifest.load(FOLDER))
 
     dgcli(*arguments(files, "--from", damaged, "--skip-bad", "--replace"))
-    assert manifest.load(HOME).variant == "rebuilt, 3 classes, 2 photos skipped"
+    assert manifest.load(FOLDER).variant == "rebuilt, 3 classes, 2 photos skipped"
     assert stamps() == {name: stamp for name, stamp in before.items() if not name.endswith((first, second))}
 
 
@@ -265,9 +265,9 @@ def test_captions_are_found_in_every_known_layout_and_cleaned(files, layout):
     root = birds.copy_of(files.captions / "text_c10", Path("given") / layout)
     name = birds.names()[0]
     birds.write((root / name).with_suffix(".txt"), "\ufeffa\ufffd\ufffdbrown bird\r\n\r\nlong\u2028bill\r\n")
-    flock = original.with_captions(original.read_flock(files.cub), Path("given"), Path("given"))
+    listed = original.with_captions(original.read_birds(files.cub), Path("given"), Path("given"))
     expected = {other: tuple(birds.captions_of(other)) for other in birds.names()}
-    assert {bird.name: bird.captions for bird in flock.birds} == {**expected, name: ("a brown bird", "long bill")}
+    assert {bird.name: bird.captions for bird in listed.birds} == {**expected, name: ("a brown bird", "long bill")}
 
 
 @pytest.mark.parametrize(
@@ -285,7 +285,7 @@ def test_damaged_lists_are_named(files, file, old, new, message):
     root = birds.copy_of(files.cub, Path("cub"))
     birds.write(root / file, (root / file).read_text(encoding="utf-8").replace(old, new, 1))
     with pytest.raises(UserError, match=message):
-        original.read_flock(root)
+        original.read_birds(root)
 
 
 @given(st.data())
@@ -297,10 +297,10 @@ def test_any_edit_of_a_list_gives_birds_or_our_own_error(files, data):
     start, cut = data.draw(st.integers(0, len(content))), data.draw(st.integers(0, 9))
     path.write_bytes(content[:start] + data.draw(st.binary(max_size=4)) + content[start + cut :])
     try:
-        flock = reader.read_flock(Path())
+        listed = reader.read_birds(Path())
     except UserError:
         return
-    assert all(bird.split in SPLITS and bird.name.startswith(flock.classes[bird.label]) for bird in flock.birds)
+    assert all(bird.split in SPLITS and bird.name.startswith(listed.classes[bird.label]) for bird in listed.birds)
 
 
 @pytest.mark.parametrize("route", ["download", "url", "archive", "folder"])
@@ -314,7 +314,7 @@ def test_the_release_keeps_its_own_images_and_splits(files, server, route):
         "folder": ["--from", files.release],
     }
     dgcli("prepare", "cub-dg", *flags[route])
-    dataset = manifest.load(HOME)
+    dataset = manifest.load(FOLDER)
     check_unchanged(dataset)
     assert (dataset.classes, len(dataset.samples), dataset.variant) == (birds.CLASSES, 84, "release, 3 classes")
     assert (dataset.root == files.release) == (route == "folder")
@@ -327,8 +327,8 @@ def test_the_release_keeps_its_own_images_and_splits(files, server, route):
 def test_only_the_complete_release_has_no_variant(files, monkeypatch):
     def variant(*flags):
         dgcli("prepare", "cub-dg", "--from", files.release, "--replace", *flags)
-        check_unchanged(manifest.load(HOME))
-        return manifest.load(HOME).variant
+        check_unchanged(manifest.load(FOLDER))
+        return manifest.load(FOLDER).variant
 
     monkeypatch.setattr(build, "ALL_CLASSES", 3)
     assert variant() == "release, 21 photos"
@@ -336,7 +336,7 @@ def test_only_the_complete_release_has_no_variant(files, monkeypatch):
     assert variant() == variant("--size", 600) == ""
     assert variant("--classes", 2) == "release, 2 classes"
     assert variant("--size", 32) == "release, 32 px"
-    assert manifest.load(HOME).image_size == (39, 32)
+    assert manifest.load(FOLDER).image_size == (39, 32)
 
 
 def test_a_release_whose_splits_overlap_is_refused(files):

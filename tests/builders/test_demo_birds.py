@@ -8,8 +8,8 @@ import pytest
 
 from builders.demo import dataset as demo
 from builders.demo.figure import OVERSAMPLING, Part, draw_parts
-from builders.demo.looks import LOOKS, colour_in
-from builders.demo.species import COLOURS, SPECIES, describe, hatch
+from builders.demo.species import COLOURS, SPECIES, describe, random_plumage
+from builders.demo.styles import STYLES, colour_in
 from dgcli.dataset import manifest
 from tests.support.cli import dgcli
 
@@ -35,13 +35,13 @@ def test_captions_match_what_was_drawn(species):
     names, bars = list(COLOURS), set()
     for seed in range(6):
         random, rng = Random(seed), np.random.default_rng(seed)
-        plumage = hatch(SPECIES[species], random)
+        plumage = random_plumage(SPECIES[species], random)
         parts = draw_parts(plumage, random)
         figure, text = colour_in(parts, plumage, rng), " ".join(describe(plumage, random))
         where = np.asarray(parts)[1::OVERSAMPLING, 1::OVERSAMPLING]
         claims = re.findall(rf"({'|'.join(names)}) ({'|'.join(PARTS)})", text)
         assert claims
-        for look in LOOKS.values():
+        for look in STYLES.values():
             picture = look(figure, rng)
             for colour, part in claims:
                 seen = np.median(picture[where == PARTS[part]], axis=0) / (0.84 if part == "wings" else 1)

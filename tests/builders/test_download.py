@@ -70,7 +70,7 @@ def test_a_file_is_downloaded_once(server):
         (["cut", "cut", "cut"], [0, HALF, HALF * 3 // 2, HALF * 7 // 4]),  # more cuts than retries, but each gains
     ],
 )
-def test_a_passing_fault_ends_in_the_right_file(server, monkeypatch, faults, offsets):
+def test_a_transient_fault_ends_in_the_right_file(server, monkeypatch, faults, offsets):
     if faults[0] in ("stall", "silent"):
         monkeypatch.setenv("DGCLI_DOWNLOAD_TIMEOUT", "1")
     assert fetch(source(server.add("a.zip", CONTENT, *faults))).read_bytes() == CONTENT

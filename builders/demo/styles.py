@@ -136,7 +136,7 @@ def paint(figure: Figure, rng: Generator) -> np.ndarray:
     return (2 * washed[rows.clip(0, SIZE - 1), columns.clip(0, SIZE - 1)] + washed) / 3
 
 
-LOOKS: dict[str, Callable[[Figure, Generator], np.ndarray]] = {
+STYLES: dict[str, Callable[[Figure, Generator], np.ndarray]] = {
     "Photo": photo,
     "Cartoon": cartoon,
     "Art": art,
