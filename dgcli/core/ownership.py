@@ -124,7 +124,7 @@ def cache_entries(kind: str) -> Iterator[tuple[Path, Path]]:
                 yield path, path.with_name(".lock")
         elif (name := _ENTRY_NAME.fullmatch(path.name)) and path.suffix not in (".lock", ".held"):
             lock = path.with_name(f"{name[1]}.lock")
-            if lock.exists() or _contains(path, _ENTRY):
+            if lock.exists() or path.suffix == ".features" or _contains(path, _ENTRY):
                 yield path, lock
 
 

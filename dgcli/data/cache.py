@@ -12,9 +12,9 @@ from typing import Any
 import h5py
 import numpy as np
 
-from dgcli.core.files import digest_of, locked, remove_partials, replacing
+from dgcli.core.files import locked, remove_partials, replacing
 from dgcli.core.log import warn
-from dgcli.core.paths import cache_dir
+from dgcli.core.ownership import cache_entry
 from dgcli.core.progress import progress
 from dgcli.core.space import require_space
 from dgcli.core.threads import in_threads
@@ -46,7 +46,7 @@ class RowCache:
         self.shape = (sum(map(len, pieces)), *row)
         self.dtype: np.dtype = np.dtype(dtype)
         self.row_bytes = int(np.prod(row)) * self.dtype.itemsize
-        self.path = cache_dir() / kind / f"{digest_of([key, self.shape])[:24]}.h5"
+        self.path = cache_entry(kind, [key, self.shape], ".h5")
 
     def filled(self, needed: np.ndarray, compute: Compute, label: str, threads: int = 1) -> np.ndarray:
         """All rows, memory-mapped. Those in `needed` are sure to be right. Each thread computes whole pieces."""

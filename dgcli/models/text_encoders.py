@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dgcli.core.errors import UserError
-from dgcli.core.files import digest_of, write_text
+from dgcli.core.files import write_text
 from dgcli.core.names import readable
-from dgcli.core.paths import cache_dir
+from dgcli.core.ownership import cache_entry
 from dgcli.data.cache import RowCache, in_batches
 from dgcli.models.backbone_names import library_of, open_clip_name
 from dgcli.models.backbones import identity_of
@@ -37,7 +37,7 @@ def embed_sentences(name: str, sentences: Sequence[str], device: torch.device) -
 
 def _remembered_width(identity: str, measure: Callable[[], int]) -> int:
     """Kept beside the cache, so that a run whose sentences are all cached loads no model."""
-    file = cache_dir() / "sentences" / f"{digest_of(identity)[:24]}.json"
+    file = cache_entry("sentences", identity, ".json")
     try:
         return int(json.loads(file.read_bytes())["width"])
     except (OSError, ValueError, KeyError, TypeError):

@@ -70,7 +70,8 @@ def publish(server, *paths):
 
 
 def arguments(files, *more):
-    return ["prepare", "cub-dg", "--from", files.cub, "--captions", files.captions, "--weights", files.weights, *more]
+    usual = {"--from": files.cub, "--captions": files.captions, "--weights": files.weights}
+    return ["prepare", "cub-dg", *(word for pair in usual.items() if pair[0] not in more for word in pair), *more]
 
 
 def images(folder=FOLDER, describe=file_digest):
