@@ -73,7 +73,7 @@ def scan(root: Path, *, exact: bool, leave_out: Collection[Path] = ()) -> Listin
         folders = [folder._replace(levels=(ONLY_DOMAIN, *folder.levels)) for folder in folders]
     listing = _number(root, _drop_unlabelled(root, folders), exact)
     splits = [name for name, (domain, split) in domains_and_splits(listing.classes).items() if split and not domain]
-    if not exact and len(splits) > 1 and 2 * len(splits) >= len(listing.classes):
+    if not (exact or listing.samples.split) and len(splits) > 1 and 2 * len(splits) >= len(listing.classes):
         raise UserError(f"The folders {first_few(splits)} in {root} are splits with no class folders. {_LAYOUTS}")
     _check_imageless(root, imageless, listing, one_domain)
     return replace(listing, unwrapped=unwrapped)

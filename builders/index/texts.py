@@ -9,12 +9,13 @@ from dgcli.core.errors import UserError
 from dgcli.core.log import say, warn
 from dgcli.core.messages import counted, first_few
 from dgcli.core.progress import progress
-from dgcli.dataset.captions import Entry, clean_caption, find_captions, read_caption_file, read_lines
+from dgcli.dataset.captions import Entry, clean_caption, from_table, read_caption_file, read_lines
 from dgcli.dataset.columns import Reading
-from dgcli.dataset.image_names import ImageNames, names_image, without_extension
+from dgcli.dataset.image_names import ImageNames, without_extension
 from dgcli.dataset.labels import normalized, tidy
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.sheets import read_sheets
+from dgcli.dataset.tables import Sought, find_table
 
 
 class _Names:
@@ -90,10 +91,11 @@ def attach_metadata(dataset: Dataset, files: list[Path], reading: Reading) -> Da
     """Take the captions of Hugging Face's metadata files, whose paths start from their own folders."""
     names, entries = _Names(dataset), []
     for path in files:
-        found = find_captions(read_sheets(path, reading.encoding), names_image, reading)
-        if found and not found.names_classes:
+        table = find_table(read_sheets(path, reading.encoding)[0], Sought("caption", reading))
+        if table and not table.guessed:
             say(f"Taking captions from {path}")
-            entries += [entry._replace(name=f"{path.parent.resolve()}/{entry.name}") for entry in found.entries]
+            found = from_table(table, names.knows).entries
+            entries += [entry._replace(name=f"{path.parent.resolve()}/{entry.name}") for entry in found]
     if not any(entry.texts and names.images(entry.name) for entry in entries):
         return dataset
     return _per_image(dataset, entries, names, files[0])

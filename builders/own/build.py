@@ -6,7 +6,7 @@ from typing import Any
 
 from builders.fetch.archives import is_archive, remove_copy, unpack
 from builders.index.folder import OWNED_MARKER
-from builders.index.scan import find_root, scan
+from builders.index.scan import Listing, find_root, scan
 from builders.index.texts import attach_metadata, attach_neighbours, with_captions
 from builders.options import Options
 from builders.own.discover import is_metadata, likeliest_tables, one_dataset, open_tables, table_files
@@ -18,6 +18,7 @@ from dgcli.core.files import file_digest
 from dgcli.core.log import say, warn
 from dgcli.core.messages import first_few
 from dgcli.core.paths import cache_dir, data_dir, runs_dir
+from dgcli.dataset.image_names import ImageNames
 from dgcli.dataset.labels import is_filler
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.sheets import SUFFIXES
@@ -108,24 +109,23 @@ def _by_layout(source: Path, options: Options, leave_out: list[Path]) -> Found |
     no_classes = len(listing.classes) < 2 or any(map(is_filler, listing.classes))
     if no_classes or (named and listing.unwrapped):
         return tables
-    if is_metadata(tables[0].sheet.path) and _overrules(tables):
+    in_parts = len({name.rstrip("0123456789") for name in listing.classes}) == 1  # batch1, skin_images_part_2
+    if is_metadata(tables[0].sheet.path) and (in_parts or (named and len(tables) > 1)) and _overrules(tables, listing):
         return likeliest_tables(files, options.reading)  # afresh, since their rows have been read
     others = first_few([str(table.sheet) for table in tables], 3)
     warn(f"Labels come from the folders, not from {others}. To go by tables or lists, name them with --table.")
     return Found(root, listing, {})
 
 
-def _overrules(metadata: list[Table]) -> bool:
-    """Whether a table of metadata gives the images of one folder several labels."""
-    labels: dict[tuple[int, str], str] = {}
+def _overrules(metadata: list[Table], listing: Listing) -> bool:
+    """Whether a table of metadata gives the images of one class folder several labels."""
+    images, labels = ImageNames(listing.samples.path), dict[int, str]()
     with suppress(UserError):
-        for number, table in enumerate(metadata):
+        for table in metadata:
             for row in table.rows:
-                folder, label = (
-                    row.cells.get("path", "").replace("\\", "/").rpartition("/")[0],
-                    row.cells.get("label", ""),
-                )
-                if labels.setdefault((number, folder), label) != label:
+                path, label = row.cells.get("path", ""), row.cells.get("label", "")
+                found = images.find(f"{table.sheet.path.parent.resolve()}/{path}") or images.find(path)
+                if len(found) == 1 and labels.setdefault(listing.samples.label[found[0]], label) != label:
                     return True
     return False
 

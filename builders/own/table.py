@@ -92,16 +92,17 @@ def _read(table: Table, named: dict[str, str], locator: Locator, options: Option
     rows = []
     with progress("Reading the table", None) as meter:
         for cells in chain(first, table.rows):
-            row = _parse(cells, table, named, options.skip_bad)
-            clues = row.split or usual_split, (row.domain, row.label), table.where(row.number)
+            where = table.where(cells.number)
+            row = _parse(cells, table, named, options.skip_bad, where)
+            clues = row.split or usual_split, (row.domain, row.label), where
             row.file = embedded.get(row.number) or locator.find(row.file, *clues)
             rows.append(row)
             meter.advance()
     return rows
 
 
-def _parse(row: TableRow, table: Table, named: dict[str, str], skip_bad: bool) -> _Row:
-    where, cells = table.where(row.number), named | row.cells
+def _parse(row: TableRow, table: Table, named: dict[str, str], skip_bad: bool, where: str) -> _Row:
+    cells = named | row.cells
     split = split_named(cells["split"]) if cells["split"] else ""
     for column in ("path", "domain", "split", *(() if skip_bad or split == "test" else ("label",))):
         if column in table.columns and not cells.get(column):

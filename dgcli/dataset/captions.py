@@ -77,10 +77,11 @@ def find_captions(
         return CaptionFile(list(_from_coco(sheets[0], sought)), False)
     tables = [table for sheet in sheets if (table := find_table(sheet, sought))]
     # In {image: [records]} the key names the image, whatever ids the records have.
-    lists = [sheet for sheet in sheets[0].inner() if not tables and re.fullmatch("[A-Za-z_]+", sheet.name)]
-    lists = [] if any(is_name(sheet.name) for sheet in lists) else lists
+    lists = [] if tables else sheets[0].inner()
+    if len(lists) == len(document) and any(is_name(key) or re.search(r"^\d|\d{5}|_\d", key) for key in document):
+        lists = []
     if tables := tables or [table for sheet in lists if (table := find_table(sheet, sought))]:
-        files = [_from_table(table, is_name, prefer_classes) for table in tables]
+        files = [from_table(table, is_name, prefer_classes) for table in tables]
         return CaptionFile([entry for file in files for entry in file.entries], files[0].names_classes)
     roles = by_names([name for name in document if not is_name(name)], reading, sheets[0])
     if not document or "id" in roles or (roles and len(document) == 1):  # one record, and not {name: captions}
@@ -99,7 +100,7 @@ def _from_folder(folder: Path, is_name: IsName, reading: Reading) -> CaptionFile
     return CaptionFile(entries, False)
 
 
-def _from_table(table: Table, is_name: IsName, prefer_classes: bool) -> CaptionFile:
+def from_table(table: Table, is_name: IsName, prefer_classes: bool = False) -> CaptionFile:
     rows = list(table.rows)
     order = ["label", "path", "id"] if prefer_classes else ["path", "label", "id"]
     labels, ids = ({row.cells.get(column, "") for row in rows} for column in ("label", "id"))
@@ -126,5 +127,5 @@ def _from_coco(sheet: Sheet, sought: Sought) -> Iterator[Entry]:
         )
     names = {whole_number(str(image["id"])): image.get("file_name", image.get("filename")) for image in images}
     prefix = "image_id " if any(names.values()) else ""  # so that an id is not taken for another image's name
-    for entry in _from_table(table._replace(columns={"id"}), sought.is_name, False).entries:
+    for entry in from_table(table._replace(columns={"id"}), sought.is_name).entries:
         yield entry._replace(name=str(names.get(whole_number(entry.id)) or prefix + entry.id))

@@ -226,7 +226,7 @@ def _roles(cells: list[str], sought: Sought) -> list[str]:
         return ["caption", "path"] if len(cells) == 2 and names_image(cells[1]) else []
     if sought.wanted == "label":
         return ["path", "label"] if 0 < len(cells[1].split()) <= _LABEL_WORDS and not any(cells[2:]) else []
-    return ["path", "number", "caption"] if any(cells[2:]) and cells[1].isdigit() else ["path", "caption"]
+    return ["path", "number", "caption"] if any(cells[2:]) and cells[1] in ("0", "1") else ["path", "caption"]
 
 
 def _lines(sheet: Sheet) -> Iterator[str]:
@@ -280,10 +280,10 @@ def _parses(records: Iterator[list[str]]) -> bool:
 def _rows(
     records: Iterator[tuple[int, list[str]]], layout: _Layout, delimiter: str, *, has_header: bool = True
 ) -> Iterator[TableRow]:
-    width = len(layout.header)
+    width, origin = len(layout.header), str(layout.sheet)
     for number, raw in records:
         cells: list[Any] = [cell.strip(_PADDING) for cell in raw]
-        filled, where = sum(map(bool, cells)), f"{layout.sheet}, line {number}"
+        filled, where = sum(map(bool, cells)), f"{origin}, line {number}"
         if not filled or cells == layout.header or (cells[0].startswith("#") and (filled == 1 or delimiter == " ")):
             continue
         if any(rest := cells[width:]):

@@ -184,3 +184,23 @@ def test_tables_that_may_be_alternatives_are_not_mixed():
         write(f"images/{name}.csv", f"path,label\n1.png,{name}\n2.png,b\n")
     assert "Choose with --table" in refusal("images")
     assert prepared("images", "--table", "images/new.csv").classes == ["b", "new"]
+
+
+@pytest.mark.parametrize(
+    ("splits", "column", "cells", "classes"),
+    [
+        (["train", "test"], "label", "1212", ["1", "2"]),
+        (["train", "test"], "label", "1122", ["day", "night"]),
+        (["train", "test"], "width", "1212", ["day", "night"]),
+        (["."], "label", "1212", ["day", "night"]),
+    ],
+)
+def test_metadata_in_each_split_overrules_folders_that_its_labels_cut_across(splits, column, cells, classes):
+    paths = ["day/1.png", "day/2.png", "night/1.png", "night/2.png"]
+    for split in splits:
+        write(
+            make_images(f"hub/{split}", paths) / "metadata.csv",
+            plain([("path", column), *zip(paths, cells, strict=True)]),
+        )
+    dataset = prepared("hub")
+    assert (dataset.classes, dataset.captions) == (classes, [])
