@@ -43,7 +43,7 @@ class Locator:
         self._base, self._searching = beside.as_posix().rstrip("/"), False
         warn(f"Found none of the first images of {table}. If they lie elsewhere, use --from FOLDER --table {table}.")
 
-    def find(self, typed: str, split: str, folders: tuple[str, ...], where: str) -> str:
+    def find(self, typed: str, split: str, folders: tuple[str, ...]) -> str:
         """Among files of one name, the row's split and then `folders`, its domain and class, decide."""
         if not self._searching:
             return self._exact(typed)
@@ -57,7 +57,7 @@ class Locator:
             found = [path for path in found if folder in map(normalized, path.split("/"))] or found
         if len(found) > 1:
             raise UserError(
-                f"{where}: {typed!r} could be any of {first_few(found, 3)}. Give --from the folder that holds the "
+                f"{typed!r} could be any of {first_few(found, 3)}. Give --from the folder that holds the "
                 "right ones and --table the table, or put the folders in the paths."
             )
         return f"{self._base}/{found[0]}" if found else self._exact(typed)

@@ -4,7 +4,6 @@ import os
 import sys
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +23,7 @@ from dgcli.dataset.labels import (
     check_class_limit,
     composed,
     domain_and_split,
+    normalized,
     split_named,
     tidy,
     unify,
@@ -83,26 +83,30 @@ def _read(table: Table, named: dict[str, str], locator: Locator, options: Option
     path = table.sheet.path
     if table.ignored:
         say(f"Not using the columns {first_few(table.ignored, 10)} of {table.sheet}; --columns can give them a role")
-    if not (first := list(islice(table.rows, _PROBES))):
-        raise UserError(f"{table.sheet} has a header but no rows. Add one row for each image.")
-    embedded = unpack_images(path, folder) if path.suffix.lower() == ".parquet" else {}
-    if not embedded:
-        locator.start(path, [row.cells.get("path", "") for row in first])
-    usual_split = domain_and_split(path.stem)[1]
     rows = []
     with progress("Reading the table", None) as meter:
-        for cells in chain(first, table.rows):
-            where = table.where(cells.number)
-            row = _parse(cells, table, named, options.skip_bad, where)
-            clues = row.split or usual_split, (row.domain, row.label), where
-            row.file = embedded.get(row.number) or locator.find(row.file, *clues)
-            rows.append(row)
+        for cells in table.rows:
+            rows.append(_parse(cells, table, named, options.skip_bad))
             meter.advance()
+    if not rows:
+        raise UserError(f"{table.sheet} has a header but no rows. Add one row for each image.")
+    check_class_limit(len(set(map(normalized, {row.label for row in rows} - MISSING))), table.sheet)
+    embedded = unpack_images(path, folder) if path.suffix.lower() == ".parquet" else {}
+    if not embedded:
+        locator.start(path, [row.file for row in rows[:_PROBES]])
+    usual_split = domain_and_split(path.stem)[1]
+    for row in rows:
+        try:
+            row.file = embedded.get(row.number) or locator.find(
+                row.file, row.split or usual_split, (row.domain, row.label)
+            )
+        except UserError as error:
+            raise UserError(f"{table.where(row.number)}: {error}") from None
     return rows
 
 
-def _parse(row: TableRow, table: Table, named: dict[str, str], skip_bad: bool, where: str) -> _Row:
-    cells = named | row.cells
+def _parse(row: TableRow, table: Table, named: dict[str, str], skip_bad: bool) -> _Row:
+    where, cells = table.where(row.number), named | row.cells
     split = split_named(cells["split"]) if cells["split"] else ""
     for column in ("path", "domain", "split", *(() if skip_bad or split == "test" else ("label",))):
         if column in table.columns and not cells.get(column):
