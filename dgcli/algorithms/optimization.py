@@ -1,4 +1,4 @@
-"""Optimisers, their schedule and loss scaling, for every method."""
+"""Optimizers, their schedule and loss scaling, for every method."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,6 +13,11 @@ class Optimization:
         self.kind, self.device = kind, device
         self.optimizers: list[Optimizer] = []
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "float16")
+        self._held: list[tuple[Tensor, Tensor, float]] = []
+
+    def hold(self, parameters: Iterable[Tensor], strength: float) -> None:
+        """L2-SP (Li et al., 2018): decay towards the present values, added to any method's gradients."""
+        self._held += [(parameter, parameter.detach().clone(), strength) for parameter in parameters]
 
     def make(
         self,
@@ -43,7 +48,7 @@ class Optimization:
                 group["lr"] = group["base_lr"] * factor
 
     def minimize(self, loss: Tensor, *optimizers: Optimizer) -> None:
-        """Gradients reach only these optimisers' parameters, and are dropped afterwards."""
+        """Gradients reach only these optimizers' parameters, and are dropped afterwards."""
         parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
         self.scaler.scale(loss).backward(inputs=parameters)
         self._step(optimizers, parameters)
@@ -62,6 +67,9 @@ class Optimization:
         self._step([optimizer], parameters)
 
     def _step(self, optimizers: Sequence[Optimizer], parameters: Sequence[Tensor]) -> None:
+        for parameter, start, strength in self._held:
+            if parameter.grad is not None:
+                parameter.grad.add_(self.scaler.scale(parameter.detach() - start), alpha=strength)
         for optimizer in optimizers:
             self.scaler.step(optimizer)
         self.scaler.update()

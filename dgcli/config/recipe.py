@@ -11,15 +11,17 @@ from dgcli.algorithms.hparams import build
 from dgcli.config.names import SettingNames
 from dgcli.config.presets import presets
 from dgcli.config.request import Request
-from dgcli.config.settings import Execution, Settings
+from dgcli.config.settings import AUTO, Execution, Settings
 from dgcli.config.values import Values, resolve_values
 from dgcli.core.errors import UserError
+from dgcli.core.files import digest_of
 from dgcli.core.names import choose
 from dgcli.core.seeds import seed_hash
 from dgcli.data.image_cache import cached_image_size, choose_image_cache
 from dgcli.data.sampling import steps_per_epoch
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.protocols import protocol_of
+from dgcli.models.backbone_names import backbone_parts, local_digests
 
 _DOMAINBED_NAMES = {
     "pacs": "PACS",
@@ -69,7 +71,12 @@ class Recipe:
 
     @property
     def code(self) -> dict[str, str]:
-        return {method.name: digest for method in self.methods if (digest := code_digest(method))}
+        """Digests of what can be edited under an unchanged name: a method's code, and models on the disk."""
+        models = [*backbone_parts(self.settings.backbone), *filter(None, [self.hparams.get("text_encoder")])]
+        return {
+            **{method.name: digest for method in self.methods if (digest := code_digest(method))},
+            **{name: digest_of(files)[:12] for name in models if (files := local_digests(name))},
+        }
 
     @property
     def by_group(self) -> bool:
@@ -88,9 +95,10 @@ class Defaults:
 
 
 def default_preset(kind: str, gpu: bool) -> str:
+    """`gpu` is a CUDA GPU. Apple's is too small for the published presets."""
     if kind == "demo":
         return "demo"
-    return _GPU_PRESETS.get(kind, "best") if gpu else "laptop"
+    return _GPU_PRESETS.get(kind, "best") if gpu else AUTO
 
 
 def setting_names(algo: str) -> set[str]:
@@ -145,6 +153,10 @@ def resolve(request: Request, dataset: Dataset, defaults: Defaults) -> Recipe:
 def _effective_settings(settings: Settings, values: Values, dataset: Dataset) -> Settings:
     """Settings that follow from others take the values that will really apply, so that the record tells the truth."""
     given = values.given
+    if not settings.pilot and (left := [name for name in ("backbone", "head_init") if values.all[name] == AUTO]):
+        raise UserError(
+            f"{left[0]}=auto needs a pilot on frozen features. Use --preset auto with --frozen, or give {left[0]}."
+        )
     if settings.backbone == "tiny-cnn":
         settings = replace(settings, pretrained=False)
     if not settings.pretrained and not settings.frozen and "freeze_bn" not in given:

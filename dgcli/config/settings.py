@@ -6,10 +6,12 @@ from typing import Literal
 from dgcli.algorithms.hparams import hparam
 from dgcli.data.transforms import Transform
 
+AUTO = "auto"
+
 
 @dataclass(frozen=True)
 class Settings:
-    backbone: str = hparam("resnet50.tv_in1k", "A timm name, open_clip:MODEL/TAG, hf:REPO, tiny-cnn, or a path.")
+    backbone: str = hparam("resnet50.tv_in1k", "A timm name, open_clip:MODEL/TAG, hf:REPO, tiny-cnn, a path, or auto.")
     pretrained: bool = hparam(True, "Start from the backbone's published weights.")
     frozen: bool = hparam(False, "Train an adapter and the head on cached features.")
     image_size: int = hparam(224, "Side of the network's input, in pixels.", ge=8, le=4096)
@@ -28,8 +30,14 @@ class Settings:
     groups_per_batch: int = hparam(2, "WILDS: groups in a batch, for methods that compare groups.", ge=1)
     adapter_width: int = hparam(128, "Hidden units of the adapter.", ge=1, only="frozen")
     lora_rank: int = hparam(0, "Fine-tune a ViT through LoRA of this rank; 0 tunes all of it.", only="fine-tuning")
-    head_init: Literal["random", "class-names"] = hparam(
-        "random", "How the head starts: random, or from class-names with an open_clip backbone."
+    head_init: Literal["random", "class-names", "auto"] = hparam(
+        "random", "How the head starts: random, from class-names (SigLIP or open_clip), or auto, as the pilot finds."
+    )
+    l2_sp: float | None = hparam(
+        None, "Weight decay towards the starting weights (L2-SP); none leaves it to a pilot.", only="frozen"
+    )
+    pilot: bool = hparam(
+        False, "Choose l2_sp, and a backbone or head_init that is auto, on the sources.", only="frozen"
     )
     init_seed: int | None = hparam(None, "Seeds the new layers alone, so that runs can be merged.")
     refit_generator: bool = hparam(False, "`explain` fits a new generator in place of GVRT's own.")

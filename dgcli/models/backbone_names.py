@@ -2,9 +2,11 @@
 
 import json
 import os
+from functools import cache
 from pathlib import Path
 
 from dgcli.core.errors import UserError
+from dgcli.core.files import file_digest
 from dgcli.core.names import choose
 
 JOIN, TINY = "+", "tiny-cnn"
@@ -29,6 +31,21 @@ def local_path(name: str) -> Path | None:
     candidates = [bare, bare.partition("/")[2] if name.startswith("open_clip:") else bare.rpartition("#")[0]]
     path = next((Path(path) for path in candidates if os.path.exists(path)), None)  # noqa: PTH110 (it never raises)
     return None if path is None or name == TINY or _is_timm_name(name) else path
+
+
+def local_digests(name: str) -> list[str] | None:
+    """Of the files of a model on the disk; None for a published one."""
+    if (path := local_path(name)) is None:
+        return None
+    files = sorted(path.iterdir()) if path.is_dir() else [path, path.with_name("config.json")]
+    states = [(file.absolute(), file.stat()) for file in files if file.is_file()]
+    return [_digest(file, (state.st_size, state.st_mtime_ns, state.st_ctime_ns)) for file, state in states]
+
+
+@cache
+def _digest(file: Path, state: tuple[int, ...]) -> str:
+    """A sweep asks once for each job."""
+    return file_digest(file)
 
 
 def chosen_prefix(name: str) -> str | None:

@@ -8,20 +8,17 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from dgcli.core.errors import UserError
 from dgcli.core.files import write_text
-from dgcli.core.names import readable
 from dgcli.core.ownership import cache_entry
 from dgcli.data.cache import RowCache, in_batches
-from dgcli.models.backbone_names import library_of, open_clip_name
+from dgcli.models.backbone_names import open_clip_name
 from dgcli.models.backbones import identity_of
 from dgcli.models.hub import loading, quiet_transformers
 
 Encoder = Callable[[list[str]], Tensor]
 
-_PROMPTS = ("a photo of a {}.", "a drawing of a {}.", "a painting of a {}.", "an image of a {}.")
+SIGLIP_TYPES = ("siglip", "siglip2")
 
 
 def embed_sentences(name: str, sentences: Sequence[str], device: torch.device) -> np.ndarray:
@@ -46,22 +43,12 @@ def _remembered_width(identity: str, measure: Callable[[], int]) -> int:
         return width
 
 
-def class_name_weights(backbone: str, classes: Sequence[str], device: torch.device) -> Tensor:
-    """The head of a zero-shot classifier on unit-length features: scaled embeddings of the classes' names."""
-    if library_of(backbone) != "open_clip":
-        raise UserError(
-            f"A head made from class names needs an image-text model, which {backbone} is not. "
-            "Use --backbone open_clip:ViT-B-32-quickgelu/openai, or another open_clip model."
-        )
-    prompts = [prompt.format(readable(name)) for name in classes for prompt in _PROMPTS]
-    embeddings = F.normalize(torch.from_numpy(embed_sentences(backbone, prompts, device)))
-    return 100 * F.normalize(embeddings.view(len(classes), len(_PROMPTS), -1).mean(1))
-
-
 def _load_encoder(name: str, device: torch.device) -> Encoder:
     is_clip = name.startswith("open_clip:") or (Path(name) / "open_clip_config.json").is_file()
     with loading(name, "--set text_encoder=FOLDER"):
-        encoder = _open_clip_encoder(name, device) if is_clip else _mean_of_tokens(name.removeprefix("hf:"), device)
+        encoder = (
+            _open_clip_encoder(name, device) if is_clip else _transformers_encoder(name.removeprefix("hf:"), device)
+        )
     return torch.no_grad()(encoder)
 
 
@@ -75,15 +62,26 @@ def _open_clip_encoder(name: str, device: torch.device) -> Encoder:
 
 
 @quiet_transformers()
-def _mean_of_tokens(name: str, device: torch.device) -> Encoder:
-    from transformers import AutoModel, AutoTokenizer
+def _transformers_encoder(name: str, device: torch.device) -> Encoder:
+    from transformers import AutoConfig, AutoModel, AutoTokenizer, SiglipTextModel
 
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    model = AutoModel.from_pretrained(name, trust_remote_code=False).float().to(device).eval()
+    tower = config.text_config if config.model_type in SIGLIP_TYPES else None
+    if tower:
+        model = SiglipTextModel.from_pretrained(name, config=tower)
+    else:
+        model = AutoModel.from_pretrained(name, trust_remote_code=False)
+    model = model.float().to(device).eval()
 
-    def encode(sentences: list[str]) -> Tensor:
+    def as_siglip_was_trained(sentences: list[str]) -> Tensor:
+        lower, length = [sentence.lower() for sentence in sentences], model.config.max_position_embeddings
+        batch = tokenizer(lower, padding="max_length", truncation=True, max_length=length, return_tensors="pt")
+        return model(input_ids=batch["input_ids"].to(device)).pooler_output
+
+    def mean_of_tokens(sentences: list[str]) -> Tensor:
         batch = tokenizer(sentences, padding=True, truncation=True, max_length=256, return_tensors="pt").to(device)
         mask = batch["attention_mask"][:, :, None]
         return (model(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)
 
-    return encode
+    return as_siglip_was_trained if tower else mean_of_tokens

@@ -142,7 +142,7 @@ def check_same(run: RunFolder, recipe: Recipe, dataset: Dataset) -> None:
     if shared := [name for name in recipe.hparams if "." in name and name not in record.hparams]:
         warn(f"{run.path} began with one value for {' and '.join(shared)}. To give each its own, choose another --out.")
     if record.code != recipe.code:
-        warn(f"{run.path} did not record the code of {', '.join(recipe.code)}. After an edit, choose another --out.")
+        warn(f"{run.path} did not record a digest of {', '.join(recipe.code)}. After an edit, choose another --out.")
 
 
 def _comparable(record: RunRecord) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class RecordDict(_Identity):
     environment: dict[str, Any]
     merged: NotRequired[Merged]
     purpose: NotRequired[Purpose]
+    pilot: NotRequired[dict[str, Any]]
     code: NotRequired[dict[str, str]]
 
 

@@ -50,6 +50,24 @@ class Scores(TypedDict):
     worst_region_accuracy: NotRequired[float]
 
 
+class Candidate(Record):
+    """A backbone with the head that suited it best, and their scores on held-out source images."""
+
+    backbone: str
+    class_names: bool
+    l2_sp: float
+    accuracy: float
+    loss: float
+
+
+class Pilot(Record):
+    chosen: Candidate
+    reason: str
+    images: int
+    candidates: list[Candidate]
+    warnings: list[str] = []
+
+
 class RunRecord(Record):
     """`run.json`, written once when the run starts."""
 
@@ -74,7 +92,8 @@ class RunRecord(Record):
     purpose: Purpose | None = None
     """None for a run that did not record it."""
     code: dict[str, str] = {}
-    """A digest for each method that is not as dgcli ships it."""
+    """A digest for each method that is not as dgcli ships it, and for each model from the user's disk."""
+    pilot: Pilot | None = None
 
     def could_have_code(self, code: dict[str, str]) -> bool:
         """dgcli 0.1 did not record the code."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from dgcli.config.recipe import Defaults, resolve, setting_names
 from dgcli.config.request import Request
+from dgcli.config.settings import AUTO
 from dgcli.config.values import FLAGS
 from dgcli.core.errors import UserError
 from dgcli.core.files import digest_of
@@ -15,6 +16,7 @@ from dgcli.core.names import find, slug
 from dgcli.core.paths import data_dir
 from dgcli.dataset import manifest
 from dgcli.dataset.manifest import Dataset
+from dgcli.models.backbone_names import check_backbone_name
 from dgcli.runs.folder import runs_under
 from dgcli.sweep.spec import Variant
 from dgcli.sweep.splits import Split, splits_of
@@ -93,6 +95,8 @@ def _checked(request: Request, dataset: Dataset, split: Split, variant: Variant,
     defaults = Defaults(request.preset or "")
     try:
         recipe = resolve(request, dataset, defaults)
+        if recipe.settings.backbone != AUTO and "backbone" in recipe.overrides:
+            check_backbone_name(recipe.settings.backbone)
         if variant.draws != 1:
             resolve(replace(request, draw=1), dataset, defaults)
     except UserError as error:

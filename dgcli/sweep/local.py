@@ -52,12 +52,12 @@ class Local:
 
     @property
     def gpu(self) -> bool:
-        return self.devices != ["cpu"]
+        return self.devices[0].startswith("cuda")
 
     def slots(self, frozen: bool) -> list[Slot]:
         """CPU results can depend on the thread count, so it never depends on how many jobs are left."""
         cores, limit = usable_cores(), thread_limit()
-        if self.gpu:
+        if self.devices != ["cpu"]:
             devices = self.devices * (self.parallel or 1)
             share = max(cores // len(devices), 1)
             return [Slot(device, min(share, limit or share), min(share, _MOST_LOADERS)) for device in devices]

@@ -30,7 +30,7 @@ from dgcli.sweep.variants import variants_of
 class Executor(Protocol):
     @property
     def gpu(self) -> bool:
-        """Whether the jobs will have a GPU, which decides the default preset."""
+        """Whether the jobs will have a CUDA GPU, which decides the default preset."""
 
     def execute(self, folder: Path, tasks: list[Task], status: Status, *, frozen: bool) -> None:
         """Try every task, and tell the status how each one ended."""

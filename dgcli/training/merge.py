@@ -37,7 +37,7 @@ _SHARED: dict[str, Callable[[RunRecord], object]] = {
     # Another trial's model has trained on this one's validation images.
     "trial": lambda record: record.trial,
     "holdout_fraction": lambda record: record.typed_settings().holdout_fraction,
-    "backbone": lambda record: record.typed_settings().backbone,
+    "backbone": lambda record: record.pilot.chosen.backbone if record.pilot else record.typed_settings().backbone,
     "precision": lambda record: record.typed_settings().precision,
 }
 

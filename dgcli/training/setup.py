@@ -14,6 +14,7 @@ from dgcli.algorithms.sources import Sources
 from dgcli.config.recipe import Recipe
 from dgcli.core.devices import seed_torch
 from dgcli.core.errors import UserError
+from dgcli.core.log import say
 from dgcli.core.seeds import seed_hash, seeded_rng
 from dgcli.core.threads import in_threads
 from dgcli.data.augment import upload
@@ -26,11 +27,14 @@ from dgcli.dataset.splits import joined
 from dgcli.models.backbone_names import backbone_parts
 from dgcli.models.backbones import load_backbone
 from dgcli.models.backbones.base import Backbone, BackboneSpec
+from dgcli.models.class_names import ZERO_SHOT_SCALE, name_directions
 from dgcli.models.frozen import FrozenBackbone
 from dgcli.models.network import Adapter, Architecture, Network
 from dgcli.models.saved import ModelSpec, make_featurizer
 from dgcli.models.tensors import digest_weights
-from dgcli.models.text_encoders import class_name_weights
+from dgcli.runs.records import Pilot
+from dgcli.training.linear_head import starting_head
+from dgcli.training.pilot import describe, run_pilot
 
 _STANDARDIZING_SAMPLE = 20_000
 
@@ -38,7 +42,15 @@ _STANDARDIZING_SAMPLE = 20_000
 class TrainingSetup:
     """Whatever can be refused is built before whatever takes long."""
 
-    def __init__(self, recipe: Recipe, dataset: Dataset, device: torch.device, workers: int | None = None) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        dataset: Dataset,
+        device: torch.device,
+        workers: int | None = None,
+        pilot: Pilot | None = None,
+    ) -> None:
+        """`pilot` is that of a run that resumes."""
         self.recipe, self.dataset, self.device, self.workers = recipe, dataset, device, workers
         settings = recipe.settings
         self.splits = make_splits(
@@ -46,6 +58,9 @@ class TrainingSetup:
         )
         if (recipe.domains_per_step or 0) > len(pools := list(self.splits.train.values())):
             raise UserError(f"{dataset.name} has {len(pools)} training groups. Lower groups_per_batch to that.")
+        self.pilot = pilot or (run_pilot(dataset, self.splits, settings, device, workers) if settings.pilot else None)
+        if self.pilot:
+            say(describe(self.pilot))
         self.frozen: FrozenBackbone | None = None
         self.network, self.spec = self._make_network()
         self.head_digest = digest_weights(self.network.classifier.state_dict())
@@ -55,7 +70,11 @@ class TrainingSetup:
         self._seed_new_layers("methods")
         self.learner = Learner(self.network, recipe.methods, recipe.hparams, self.sources, settings.optimizer)
         self.training_inputs, self.inputs = self._open_inputs()
-        self._standardize_features()
+        self._start_from_features()
+        if strength := self.pilot.chosen.l2_sp if self.pilot else settings.l2_sp:
+            self.learner.optimization.hold(
+                [*self.network.featurizer.parameters(), *self.network.classifier.parameters()], strength
+            )
 
     def _seed_new_layers(self, part: str) -> None:
         # Once per part, since loading a pretrained model draws numbers and finding it in a cache does not.
@@ -82,8 +101,9 @@ class TrainingSetup:
                 "Change those, or name one backbone."
             )
         if settings.frozen:
+            name = self.pilot.chosen.backbone if self.pilot else settings.backbone
             self.frozen = FrozenBackbone.named(
-                settings.backbone, settings.image_size, settings.pretrained, self.device, settings.precision
+                name, settings.image_size, settings.pretrained, self.device, settings.precision
             )
             spec, digest = self.frozen.spec, self.frozen.digest
         else:
@@ -93,9 +113,9 @@ class TrainingSetup:
         architecture = self._architecture(spec)
         self._seed_new_layers("network")
         network = Network(make_featurizer(architecture, backbone), architecture)
-        if settings.head_init == "class-names":
+        if architecture.unit_features:
             with torch.no_grad():
-                network.class_weights.copy_(class_name_weights(settings.backbone, self.dataset.classes, self.device))
+                network.class_weights.copy_(ZERO_SHOT_SCALE * name_directions(spec, self.dataset.classes, self.device))
                 network.classifier.bias.zero_()
         network.place(self.device, settings.precision)
         if backbone is not None:
@@ -117,7 +137,7 @@ class TrainingSetup:
             dropout=recipe.hparams["resnet_dropout"],
             freeze_bn=settings.freeze_bn,
             lora_rank=settings.lora_rank,
-            unit_features=settings.head_init == "class-names",
+            unit_features=settings.head_init == "class-names" and not self.pilot,
         )
         for method in recipe.methods:
             changes = method.architecture(method.hparams_from(recipe.hparams), recipe.per_domain)
@@ -159,10 +179,21 @@ class TrainingSetup:
             ), inputs
         return inputs, inputs
 
-    def _standardize_features(self) -> None:
-        if isinstance(self.network.featurizer, Adapter) and not self.network.architecture.unit_features:
-            train = joined(self.splits.train)
-            self.network.featurizer.standardize(self.inputs.load(train[:: -(-len(train) // _STANDARDIZING_SAMPLE)]))
+    @torch.no_grad()
+    def _start_from_features(self) -> None:
+        network, adapter = self.network, self.network.featurizer
+        if not isinstance(adapter, Adapter) or network.architecture.unit_features:
+            return
+        train = joined(self.splits.train)
+        rows = train[:: -(-len(train) // _STANDARDIZING_SAMPLE)]
+        adapter.standardize(features := self.inputs.load(rows))
+        if self.pilot and self.recipe.settings.head_init != "random":
+            network.classifier.weight.zero_()
+            network.classifier.bias.zero_()
+            if self.pilot.chosen.class_names:
+                names = name_directions(self.spec.backbone, self.dataset.classes, self.device).to(self.device)
+                labels = upload(np.asarray(self.dataset.samples.label)[rows], self.device)
+                network.class_weights[:], network.classifier.bias[:] = starting_head(adapter, features, labels, names)
 
     def batch(self, step: int) -> Batch:
         seed, choice = self.recipe.seed, self.sampler(step)

@@ -9,6 +9,7 @@ import torch
 from dgcli.config import no_effect
 from dgcli.config.recipe import Defaults, Recipe, default_preset
 from dgcli.config.request import Request
+from dgcli.config.settings import AUTO
 from dgcli.core import devices
 from dgcli.core.errors import DgcliError, UserError
 from dgcli.core.files import remove_partials
@@ -55,7 +56,7 @@ def train_for(
         raise UserError(f"--workers cannot be negative, as {workers} is.")
     where = devices.choose_device(device)
     dataset = open_dataset(request.dataset)
-    defaults = Defaults(default_preset(dataset.kind, gpu=where.type != "cpu"), devices.fastest_precision(where))
+    defaults = Defaults(default_preset(dataset.kind, gpu=where.type == "cuda"), devices.fastest_precision(where))
     if out:
         RunFolder(Path(out)).check_ours()
     run, recipe = identity.locate(request, dataset, defaults, Path(out) if out else None)
@@ -67,7 +68,8 @@ def train_for(
             remove_partials(run.path)
             listeners = [JsonLinesLog(run), ProgressBar(), *([StepCallback(on_progress)] if on_progress else [])]
             with devices.explaining_memory_errors():
-                _execute(TrainingSetup(recipe, dataset, where, workers), run, listeners, purpose)
+                pilot = run.record.pilot if run.record_file.exists() else None
+                _execute(TrainingSetup(recipe, dataset, where, workers, pilot), run, listeners, purpose)
         else:
             say("This run has already ended.")
             for warning in outcome(run).get("warnings", []):
@@ -82,9 +84,10 @@ def _announce(recipe: Recipe, dataset: Dataset, device: torch.device, run: RunFo
     settings = recipe.settings
     domains = f"{', '.join(recipe.sources) or 'official training split'} -> {', '.join(recipe.targets) or 'no target'}"
     manner = "frozen" if settings.frozen else "fine-tuned" if settings.pretrained else "from scratch"
+    backbone = "a backbone that a pilot chooses" if settings.backbone == AUTO else settings.backbone
     say(f"{recipe.label} on {dataset.name}: {domains}, trial {recipe.request.trial}")
     say(
-        f"Preset {recipe.preset}: {settings.backbone} ({manner}), {settings.image_size} px, {settings.steps} steps, "
+        f"Preset {recipe.preset}: {backbone} ({manner}), {settings.image_size} px, {settings.steps} steps, "
         f"{settings.precision} on {devices.describe(device)}"
     )
     say(f"Run: {run.path}")
@@ -96,10 +99,12 @@ def _execute(setup: TrainingSetup, run: RunFolder, listeners: list[Listener], pu
     if not run.record_file.exists():
         machine = {"device": devices.describe(setup.device), "threads": torch.get_num_threads()}
         machine["runtime"] = "+".join(dict.fromkeys(spec.runtimes)) or "torch"
-        RUN_FORMAT.write(run.record_file, identity.new_record(setup.recipe, setup.dataset, weights, machine, purpose))
+        record = identity.new_record(setup.recipe, setup.dataset, weights, machine, purpose)
+        RUN_FORMAT.write(run.record_file, record.model_copy(update={"pilot": setup.pilot} if setup.pilot else {}))
     elif setup.recipe.settings.pretrained and run.record.weights["digest"] != weights["digest"]:
         raise UserError(f"The weights of {weights['name']} have changed since {run.path} began. Choose another --out.")
     early = [*no_effect.before_training(setup.recipe), *setup.splits.warnings]
+    early += setup.pilot.warnings if setup.pilot else []
     for warning in early:
         warn(warning)
     try:

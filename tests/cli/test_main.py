@@ -128,7 +128,7 @@ def test_every_value_in_a_preset_is_a_valid_setting(name):
 def test_default_presets_and_the_papers_released_forms():
     kinds = ("pacs", "cub-dg", "fmow", "folder")
     assert [default_preset(kind, gpu=True) for kind in kinds] == ["domainbed", "gvrt-paper", "wilds", "best"]
-    assert {default_preset(kind, gpu=False) for kind in kinds} == {"laptop"}
+    assert {default_preset(kind, gpu=False) for kind in kinds} == {"auto"}
     dataset = listed_dataset([[0, 1]] * 4, captions=[["a"]] * 8)
 
     def hparams(algo, preset):

@@ -206,7 +206,7 @@ def test_a_dry_run_counts_the_jobs_and_writes_nothing():
     assert sorted(Path().rglob("*")) == before
 
 
-@pytest.mark.parametrize(("gpus", "preset"), [(1, "domainbed"), (0, "laptop")])
+@pytest.mark.parametrize(("gpus", "preset"), [(1, "domainbed"), (0, "auto")])
 def test_on_slurm_the_preset_follows_the_nodes_and_not_this_machine(gpus, preset):
     assert f"preset: {preset}" in dgcli("sweep", "--executor", "slurm", "--gpus", gpus, "--dry-run").err
 
@@ -229,3 +229,8 @@ def test_each_backbone_gets_a_row():
     listed_dataset("four", "abcd")
     flags = ("--backbone", "resnet18", "--backbone", "resnet50", "--trials", 1, "--device", "cpu")
     assert [row["jobs"] for row in dgcli("sweep", *flags, "--dry-run", "--json").json["rows"]] == [4, 4]
+
+
+def test_a_dry_run_refuses_a_backbone_that_does_not_exist():
+    listed_dataset("four", "abcd")
+    assert "no-such-net" in dgcli("sweep", "--backbone", "no-such-net", "--dry-run", "--device", "cpu", status=2).err

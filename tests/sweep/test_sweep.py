@@ -53,7 +53,7 @@ def test_a_job_equals_the_lone_run(small):
 def test_the_default_preset_of_the_first_command_is_kept(small):
     small(preset=None)
     executor = Inline(gpu=True)
-    assert {job.request.preset for job in small(executor, preset=None).jobs} == {"laptop"}
+    assert {job.request.preset for job in small(executor, preset=None).jobs} == {"auto"}
     assert not executor.performed
 
 

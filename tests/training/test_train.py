@@ -222,7 +222,7 @@ def test_the_stored_preset_is_kept_when_the_default_changes(monkeypatch):
     first = dgcli(*flags, "--device", "cpu").json
     monkeypatch.setattr(recipe, "default_preset", lambda *_: "best")
     assert dgcli(*flags).json == first
-    assert first["preset"] == "laptop"
+    assert first["preset"] == "auto"
     monkeypatch.setitem(recipe.presets()["laptop"]["when-frozen"], "lr", 0.5)
     monkeypatch.setitem(recipe.presets()["laptop"], "algo", "sd")
     assert dgcli(*flags).json == first

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from dgcli.core.errors import UserError
-from dgcli.core.files import digest_of, file_digest
-from dgcli.models.backbone_names import backbone_parts, library_of, local_path
+from dgcli.core.files import digest_of
+from dgcli.core.files import file_digest as file_digest
+from dgcli.models.backbone_names import backbone_parts, library_of, local_digests, local_path
 from dgcli.models.backbones import joined
 from dgcli.models.backbones.base import Backbone, BackboneSpec
 from dgcli.models.hub import loading
@@ -25,10 +26,7 @@ def identity_of(name: str) -> str:
     path = local_path(name)
     if name.startswith("hf:") or (path and library_of(name) == "transformers"):
         name = f"{name} {_POOLING_VERSION}"
-    if path is None:
-        return name
-    files = sorted(path.iterdir()) if path.is_dir() else [path, path.with_name("config.json")]
-    return digest_of([name, [file_digest(file) for file in files if file.is_file()]])
+    return name if path is None else digest_of([name, local_digests(name)])
 
 
 def load_backbone(name: str, image_size: int, *, pretrained: bool = True) -> Backbone:

@@ -115,6 +115,7 @@ class Entry:
     average_holdout: dict[str, float] | None = None
     """Set if the model is a mean of weights that no step describes: its accuracy on what the oracle rule selects on."""
     pretrained_digest: str = ""
+    pilot_choice: str = ""
     warnings: list[str] = field(default_factory=list)
     run: RunFolder | None = None
     """None for other programs' records."""

@@ -61,7 +61,9 @@ def _started(run: RunFolder, record: RunRecord, selection: str) -> Entry:
     )
     trial, draw, seed = record.trial, record.draw, record.seed
     entry = Entry(run.path, setup, targets, trial, draw, seed, record.hparams, record.command, pair, run=run)
-    if settings["pretrained"] and record.weights["name"] != "tiny-cnn":  # which is random whatever was asked
+    if record.pilot:  # each target has a pilot of its own, and they share a row
+        entry.pilot_choice = record.pilot.chosen.backbone
+    elif settings["pretrained"] and record.weights["name"] != "tiny-cnn":  # which is random whatever was asked
         entry.pretrained_digest = record.weights["digest"]
     return entry
 

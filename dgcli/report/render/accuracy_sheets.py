@@ -61,6 +61,10 @@ def protocol_notes(report: Report, rows: Sequence[Row]) -> list[str]:
         }
         if unlabelled:
             notes.append(f"{group[0].setup.preset}: {assignments(unlabelled)}.")
+    piloted = [entry for row in rows for entry in row.entries if entry.pilot_choice and not entry.pair]
+    for entries in grouped(piloted, lambda entry: entry.pilot_choice):
+        targets = dict.fromkeys(target for entry in entries for target in entry.targets)
+        notes.append(f"The pilot chose {entries[0].pilot_choice} for {', '.join(targets)}.")
     notes += [f"Data: {variant}." for variant in dict.fromkeys(row.setup.data.variant for row in rows) if variant]
     if any(place for row in rows for _, (_, place) in row.picks):
         notes.append("Runs that differ only in their seed count as further trials.")

@@ -1,0 +1,33 @@
+"""Randomly initialised models of the kinds that the pilot tries, small enough to run in a moment."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+SIZE = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+PATCHES = {"image_size": 32, "patch_size": 8}
+
+
+def _save(model, folder):
+    model.save_pretrained(folder)
+    normalisation = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (folder / "preprocessor_config.json").write_text(json.dumps(normalisation), encoding="utf-8")
+    return folder
+
+
+def save_small_dinov2(folder):
+    torch.manual_seed(0)
+    return _save(transformers.Dinov2Model(transformers.Dinov2Config(**SIZE, **PATCHES)), folder)
+
+
+def save_small_siglip(folder):
+    torch.manual_seed(0)
+    words = ["<pad>", "<unk>", "red", "green", "blue"]
+    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(folder)
+    text = {**SIZE, "vocab_size": len(words), "max_position_embeddings": 12, "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.SiglipConfig(text_config=text, vision_config={**SIZE, **PATCHES})
+    return _save(transformers.SiglipModel(config), folder)
