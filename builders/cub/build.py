@@ -1,7 +1,6 @@
 """`prepare cub-dg`: rebuild the four domains from CUB's photos, or take the authors' release."""
 
 import shutil
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,11 +13,10 @@ from builders.cub.store import Pictures, Recipe, Store, inspect
 from builders.fetch.download import origin
 from builders.options import Options
 from builders.styles.models import WHITEBOX_LICENCE, Style
-from builders.styles.weights import Published
 from dgcli.core.errors import UserError
 from dgcli.core.log import say, warn
 from dgcli.core.messages import counted
-from dgcli.core.progress import progress
+from dgcli.core.progress import long_work
 from dgcli.core.threads import in_threads
 from dgcli.dataset.manifest import Dataset
 
@@ -48,6 +46,9 @@ def build(kind: str, options: Options, folder: Path) -> Dataset:
 
 
 def _rebuild(kind: str, options: Options, styles: dict[str, Style], images: Images | None, store: Store) -> Dataset:
+    from builders.styles.stylist import Stylist, arithmetic
+    from dgcli.core.devices import find_device, one_core_per_call
+
     say("Rebuilding CUB-DG: " + ", ".join(f"{domain} by {style}" for domain, style in styles.items()) + ".")
     if any(style.model == "whitebox" for style in styles.values()):
         say(WHITEBOX_LICENCE)
@@ -55,7 +56,9 @@ def _rebuild(kind: str, options: Options, styles: dict[str, Style], images: Imag
     files = inputs.style_files(styles, options, store.scratch)
     digests = {domain: style.digests(files) for domain, style in styles.items()}
     choices.refuse_identical(digests)
-    stylists = _load_stylists(styles, files, options.device)
+    device = find_device(options.device)
+    with one_core_per_call():  # WCT measures its painting here
+        networks = {domain: style.load(files) for domain, style in styles.items()}
     captions = inputs.caption_archive(options)
     images = images or inputs.find_images(options, store)
     bird_list = inputs.add_captions(
@@ -66,12 +69,12 @@ def _rebuild(kind: str, options: Options, styles: dict[str, Style], images: Imag
 
     recipes: dict[str, Recipe] = {"Photo": {}}
     for domain, style in styles.items():
-        recipes[domain] = {"model": style.model, "files": digests[domain], "precision": stylists[domain].precision}
+        recipes[domain] = {"model": style.model, "files": digests[domain], **arithmetic(device)}
     wanted = {domain: ({**recipe, "size": options.size}, photos) for domain, recipe in recipes.items()}
     recipes = store.reopen(wanted, replace=options.replace)
     store.copy("Photo", photos)
-    for domain, stylist in stylists.items():
-        _style(domain, stylist, photos, store)
+    for domain, network in networks.items():
+        _style(domain, Stylist(network, device, rearranged="layers" in recipes[domain]), photos, store)
     return replace(
         bird_list.as_dataset(kind, options.name, store.folder, store.root),
         variant=", ".join(["rebuilt", *_reductions(bird_list, photos), *choices.departures(styles)]),
@@ -106,15 +109,6 @@ def _use_release(kind: str, options: Options, images: Images, store: Store) -> D
     )
 
 
-def _load_stylists(styles: dict[str, Style], files: Mapping[Published, Path], device: str) -> dict[str, "Stylist"]:
-    from builders.styles.stylist import Stylist
-    from dgcli.core.devices import find_device, one_core_per_call
-
-    chosen = find_device(device)
-    with one_core_per_call():  # WCT measures its painting here
-        return {domain: Stylist(style.load(files), chosen) for domain, style in styles.items()}
-
-
 def _style(domain: str, stylist: "Stylist", photos: Pictures, store: Store) -> None:
     from dgcli.core.devices import one_core_per_call
 
@@ -122,7 +116,7 @@ def _style(domain: str, stylist: "Stylist", photos: Pictures, store: Store) -> N
     if not missing:
         say(f"{domain}: all {len(photos):,} images are already there.")
         return
-    say(f"{domain}: styling {len(missing):,} of {len(photos):,} photos on {stylist.device}, in {stylist.precision}.")
+    label, done = f"Styling {domain} on {stylist.device} in {stylist.precision}", len(photos) - len(missing)
 
     def style_batch(names: list[str]) -> int:
         for name, image in zip(names, stylist([missing[name].open() for name in names]), strict=True):
@@ -130,7 +124,7 @@ def _style(domain: str, stylist: "Stylist", photos: Pictures, store: Store) -> N
         return len(names)
 
     batches = stylist.batches({name: photo.size for name, photo in missing.items()})
-    with one_core_per_call(), progress(domain, len(photos), len(photos) - len(missing)) as meter:
+    with one_core_per_call(), long_work(label, "photo", len(photos), done, stylist.threads) as meter:
         for count in in_threads(style_batch, batches, stylist.threads):
             meter.advance(count)
 

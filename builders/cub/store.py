@@ -120,10 +120,11 @@ class Store:
         ours = self._files(domain) & {*before["sources"], *digests}
         kept = {name for name in ours & set(digests) if before["sources"].get(name) == digests[name]}
         changed = sorted(key for key in {*recipe, *before["recipe"]} if recipe.get(key) != before["recipe"].get(key))
-        if changed == ["precision"] and len(kept) == len(digests):
-            # A finished domain is not made again just because the machine differs.
+        rounding_only = {*changed} <= {"precision", "layers"}
+        if (rounding_only and len(kept) == len(digests)) or (changed == ["layers"] and kept):
+            # A finished domain is not made again just because the machine differs, and any can use either layers.
             recipe, changed = before["recipe"], []
-        resumes = changed == ["precision"] and kept == ours and not (self.folder / MANIFEST).exists()
+        resumes = rounding_only and kept == ours and not (self.folder / MANIFEST).exists()
         reason = f"made with another {' and '.join(changed)}" if changed else "whose photos are now left out or differ"
         return _Change(recipe, digests, ours if changed else ours - kept, reason, len(kept) == len(digests), resumes)
 

@@ -17,7 +17,7 @@ import urllib3
 from dgcli.core.errors import UserError
 from dgcli.core.files import write_text
 from dgcli.core.log import say
-from dgcli.core.progress import progress
+from dgcli.core.progress import long_work
 from dgcli.core.space import require_space
 
 DRIVE = "https://drive.google.com/uc"
@@ -132,7 +132,7 @@ def _extent(response: requests.Response) -> tuple[int | None, int | None]:
 
 
 def _receive(chunks: Iterator[bytes], partial: Path, name: str, total: int | None) -> None:
-    with partial.open("ab") as file, progress(f"Downloading {name}", total, file.tell()) as meter:
+    with partial.open("ab") as file, long_work(f"Downloading {name}", "byte", total, file.tell()) as meter:
         for chunk in chunks:
             file.write(chunk)
             meter.advance(len(chunk))

@@ -1,10 +1,12 @@
 """CycleGAN's generator (Zhu et al., 2017). The layers' positions are the keys of the publisher's files."""
 
 from pathlib import Path
+from typing import cast
 
 from torch import Tensor, nn
 
 from builders.styles.checkpoints import load_checkpoint
+from builders.styles.convolutions import Blocked, PaddedRelu, Winograd
 
 _STALE_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -49,6 +51,14 @@ class CycleGan(nn.Module):
             nn.ReflectionPad2d(3),
             nn.Conv2d(64, 3, 7),
         )
+
+    def rearrange(self) -> None:
+        for block in self.model:
+            if isinstance(block, _Block):
+                for position in (1, 5):  # the norm that follows each cancels its bias
+                    block.conv_block[position] = Winograd(cast(nn.Conv2d, block.conv_block[position]))
+                block.conv_block[3], block.conv_block[4] = PaddedRelu(), nn.Identity()
+        self.model[-1] = Blocked(cast(nn.Conv2d, self.model[-1]))
 
     def forward(self, levels: Tensor) -> Tensor:
         x = (levels / 127.5 - 1).to(next(self.parameters()).dtype)

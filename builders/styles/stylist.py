@@ -1,5 +1,6 @@
 """Running a style model quickly: one image to a core on a CPU, batches of one size on a GPU."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,11 +18,25 @@ _GPU_BATCH_PIXELS = 2_000_000
 _GPU_THREADS = 3  # while one waits for the GPU, the others read and write files
 
 
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if has_bfloat16(device) else torch.float32
+
+
+def arithmetic(device: torch.device) -> dict[str, str]:
+    """What decides the rounding of a new domain's images on this device, as its recipe records it."""
+    precision = {"precision": str(fastest_dtype(device)).removeprefix("torch.")}
+    return {**precision, "layers": "rearranged"} if device.type == "cpu" else precision
+
+
 class Stylist:
     """Styles images of any size, and gives each back at its own size."""
 
-    def __init__(self, network: Any, device: torch.device, dtype: torch.dtype | None = None) -> None:
-        dtype = dtype or (torch.bfloat16 if has_bfloat16(device) else torch.float32)
+    def __init__(
+        self, network: Any, device: torch.device, dtype: torch.dtype | None = None, rearranged: bool | None = None
+    ) -> None:
+        dtype, network = dtype or fastest_dtype(device), copy.deepcopy(network)
+        if device.type == "cpu" if rearranged is None else rearranged:
+            network.rearrange()
         self.network = network.to(device, dtype, memory_format=torch.channels_last).eval()
         self.device = device
         self.precision = str(dtype).removeprefix("torch.")

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from builders.styles.checkpoints import load_checkpoint
+from builders.styles.convolutions import Enlarging, Halving, PaddedRelu
 
 LEVELS = (1, 2, 3, 4, 5)
 STRENGTH = 0.6
@@ -49,26 +50,43 @@ def decoder(level: int) -> nn.Sequential:
     return nn.Sequential(layers)
 
 
+def _rearranged(network: nn.Module) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for layer in network.children():
+        before = layers[-1] if layers else None
+        if isinstance(layer, nn.MaxPool2d):  # the ReLU commutes with it, and has less to do afterwards
+            layers.insert(-1, Halving())
+        elif isinstance(layer, nn.Conv2d) and isinstance(before, nn.Upsample):
+            layers[-1] = Enlarging(layer)
+        elif isinstance(layer, nn.Conv2d) and isinstance(before, nn.ReLU):
+            layer.padding, layer.padding_mode = (0, 0), "zeros"
+            layers[-1:] = [PaddedRelu(), layer]
+        else:
+            layers.append(layer)
+    return nn.Sequential(*layers)
+
+
 def _pixels(features: Tensor) -> Tensor:
     """Batch × pixels × channels, which is a view of a channels-last tensor."""
     return features.flatten(2).transpose(1, 2)
 
 
-def _statistics(features: Tensor, power: float) -> tuple[Tensor, Tensor]:
+def _statistics(features: Tensor, power: float, sums: torch.dtype = torch.float64) -> tuple[Tensor, Tensor]:
     """Each image's channel means, and its covariance to the given power, in float64 on the CPU."""
     pixels = _pixels(features)
-    pixels = (pixels.cpu() if pixels.is_mps else pixels).to(torch.float64, copy=True)  # MPS has no float64
+    pixels = (pixels.cpu() if pixels.is_mps else pixels).to(sums, copy=True)  # MPS has no float64
     mean = pixels.mean(1, keepdim=True)
     pixels -= mean
-    values, vectors = torch.linalg.eigh((pixels.mT @ pixels).cpu() / (pixels.shape[1] - 1))
+    values, vectors = torch.linalg.eigh((pixels.mT @ pixels).cpu().double() / (pixels.shape[1] - 1))
     scales = torch.where(values < _SMALLEST_EIGENVALUE, 0, values**power)
-    return mean.cpu(), (vectors * scales[:, None]) @ vectors.mT
+    return mean.cpu().double(), (vectors * scales[:, None]) @ vectors.mT
 
 
 class Wct(nn.Module):
     """Gives a photo the brushwork of a painting. Its hues stay, so that the captions' colours remain true."""
 
     multiple = 16
+    rearranged = False
 
     def __init__(self, encoders: Sequence[nn.Module], decoders: Sequence[nn.Module], painting: Image.Image) -> None:
         super().__init__()
@@ -77,9 +95,16 @@ class Wct(nn.Module):
         with torch.no_grad():
             self.styles = [_statistics(encode(pixels), 0.5) for encode in encoders]
 
+    def rearrange(self) -> None:
+        self.rearranged = True
+        self.encoders, self.decoders = (
+            nn.ModuleList(map(_rearranged, part)) for part in (self.encoders, self.decoders)
+        )
+
     def _restyle(self, features: Tensor, level: int) -> Tensor:
         """Whitening, colouring and blending are all linear, so they meet the pixels as one matrix."""
-        mean, whiten = _statistics(features, -0.5)
+        rounded = self.rearranged and features.dtype == torch.bfloat16  # far more than sums in float32 will be
+        mean, whiten = _statistics(features, -0.5, torch.float32 if rounded else torch.float64)
         style_mean, colour = self.styles[level]
         matrix = STRENGTH * whiten @ colour + (1 - STRENGTH) * torch.eye(len(whiten[0]), dtype=torch.float64)
         blended_mean = STRENGTH * style_mean + (1 - STRENGTH) * mean

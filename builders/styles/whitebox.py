@@ -1,6 +1,7 @@
 """The white-box cartoonizer (Wang and Yu, 2020), read from its TensorFlow checkpoint without TensorFlow."""
 
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from builders.styles.checkpoints import REMEDY, check_finite
+from builders.styles.convolutions import Blocked
 from dgcli.core.errors import UserError
 
 _BLOCKS = 4
@@ -62,6 +64,9 @@ class WhiteBox(nn.Module):
         for name, (inputs, outputs, kernel, stride) in _LAYERS.items():
             self.layers[name] = nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2 if stride == 1 else 0)
 
+    def rearrange(self) -> None:
+        self.layers["Conv_9"] = Blocked(cast(nn.Conv2d, self.layers["Conv_9"]))
+
     def _apply_layers(self, x: Tensor, *names: str) -> Tensor:
         for name in names:
             if _LAYERS[name][3] == 2:  # TensorFlow's SAME pads the bottom and the right only
@@ -75,9 +80,9 @@ class WhiteBox(nn.Module):
         half = self._apply_layers(full, "Conv_1", "Conv_2")
         x = self._apply_layers(half, "Conv_3", "Conv_4")
         for block in range(_BLOCKS):
-            x = x + self.layers[f"block_{block}/conv2"](self._apply_layers(x, f"block_{block}/conv1"))
-        x = half + _enlarge(self._apply_layers(x, "Conv_5"))
-        x = full + _enlarge(self._apply_layers(x, "Conv_6", "Conv_7"))
+            x = self.layers[f"block_{block}/conv2"](self._apply_layers(x, f"block_{block}/conv1")).add_(x)
+        x = half.add_(_enlarge(self._apply_layers(x, "Conv_5")))
+        x = full.add_(_enlarge(self._apply_layers(x, "Conv_6", "Conv_7")))
         drawn = self.layers["Conv_9"](self._apply_layers(x, "Conv_8")).float()
         return (_guided_filter(bgr.contiguous(), drawn.contiguous()).flip(1) + 1) * 127.5
 

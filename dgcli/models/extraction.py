@@ -13,7 +13,7 @@ from dgcli.core.devices import autocast, one_core_per_call
 from dgcli.core.errors import DgcliError
 from dgcli.core.files import digest_of
 from dgcli.core.process import usable_cores
-from dgcli.core.progress import progress
+from dgcli.core.progress import long_work
 from dgcli.core.runtime import Runtime
 from dgcli.core.threads import in_threads
 from dgcli.data.cache import PIECE_IMAGES, image_pieces, in_batches
@@ -97,7 +97,9 @@ class Extraction:
         ]
         with one_core_per_call():
             network = self._in_openvino(threads) if runtime == "openvino" else self._in_torch()
-            with progress(f"Extracting features with {self.spec.name}", len(missing)) as meter:
+            with long_work(
+                f"Extracting features with {self.spec.name}", "image", len(missing), workers=threads
+            ) as meter:
                 for rows, features in in_threads(extract, batches, threads) if on_cpu else map(extract, batches):
                     yield rows, features
                     meter.advance(len(rows))

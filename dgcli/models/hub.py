@@ -3,9 +3,25 @@
 import importlib
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from rich.filesize import decimal
 
 from dgcli.core.errors import DgcliError, UserError
+from dgcli.core.log import say, shows_live_progress
+
+_WEIGHTS = "model.safetensors"
+
+
+def announce_download(repository: str) -> None:
+    """Say how large a model's weights are, if they have yet to be fetched."""
+    import huggingface_hub as hub
+
+    with suppress(Exception):  # loading the model explains what is wrong
+        if not Path(repository).exists() and hub.try_to_load_from_cache(repository, _WEIGHTS) is None:
+            size = hub.get_hf_file_metadata(hub.hf_hub_url(repository, _WEIGHTS)).size
+            say(f"Downloading {repository}: {decimal(size)}.")
 
 
 @contextmanager
@@ -31,10 +47,12 @@ def quiet_transformers() -> Iterator[None]:
 
     with ExitStack() as undo, _errors_only("transformers"):
         if output.is_progress_bar_enabled():
-            if hub.are_progress_bars_disabled():  # transformers switches the hub's bars with its own
+            if hub_was_quiet := hub.are_progress_bars_disabled():  # transformers switches the hub's bars with its own
                 undo.callback(hub.disable_progress_bars)
             output.disable_progress_bar()
             undo.callback(output.enable_progress_bar)
+            if shows_live_progress() and not hub_was_quiet:
+                hub.enable_progress_bars()  # they give a download's time left
         yield
 
 

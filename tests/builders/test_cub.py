@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -18,6 +19,7 @@ from builders.cub.birds import SPLITS
 from builders.cub.store import Store, inspect
 from builders.fetch import download
 from builders.styles import weights
+from builders.styles.stylist import fastest_dtype
 from dgcli.core.errors import UserError
 from dgcli.core.files import file_digest
 from dgcli.dataset import manifest
@@ -195,6 +197,21 @@ def test_killed_while_styling_it_resumes_to_the_same_dataset(files, monkeypatch)
     dgcli(*arguments(files, "--name", "unbroken"))
     assert images() == images(Path("data/unbroken"))
     assert manifest.load(FOLDER).fingerprint == manifest.load(Path("data/unbroken")).fingerprint
+
+
+def test_a_build_begun_with_the_plain_layers_is_finished_with_them(files, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("builders.styles.stylist.arithmetic", lambda device: {"precision": precision})
+        precision = str(fastest_dtype(torch.device("cpu"))).removeprefix("torch.")
+        dgcli(*arguments(files, "--device", "cpu"))
+    begun = images()
+    (HOME / manifest.MANIFEST).unlink()
+    for file in [*sorted(HOME.glob("images/Art/*/*"))[5:], *HOME.glob("images/Paint/*/*")]:
+        file.unlink()
+    assert "7 photos still to do, of 12 photos" in dgcli(*arguments(files, "--device", "cpu")).err
+    assert {name: made for name, made in images().items() if "Paint" not in str(name)}.items() < begun.items()
+    recipes = manifest.load(HOME).provenance["recipes"]
+    assert [domain for domain, recipe in recipes.items() if "layers" in recipe] == ["Paint"]
 
 
 def test_the_store_drops_what_another_source_or_precision_made():

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch import nn
 from torch.nn import functional
 
-from builders.styles import cyclegan, wct, weights, whitebox
+from builders.styles import convolutions, cyclegan, wct, weights, whitebox
 from builders.styles.models import Style, read_painting
 from builders.styles.stylist import Stylist
 from dgcli.core.errors import UserError
@@ -126,6 +127,42 @@ def test_bfloat16_is_close_to_float32_with_the_real_weights(published, model, le
     network, photo = Style(model).load(published), golden("whitebox/bird2_input")
     exact, fast = (Stylist(copy.deepcopy(network), CPU, dtype)([photo]) for dtype in (torch.float32, torch.bfloat16))
     assert psnr(exact[0], fast[0]) > least
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("size", [(32, 32), (48, 36), (36, 44), (44, 40)])  # CycleGAN's blocks get 8 to 11 rows
+def test_rearranged_layers_compute_the_same_picture(networks, model, size):
+    image = birds.picture(1, size)
+    plain, fast = (Stylist(networks[model], CPU, torch.float32, choice)([image])[0] for choice in (False, True))
+    assert np.abs(np.asarray(plain, int) - np.asarray(fast)).max() <= 1
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 2, 2), (2, 4, 7, 3)])
+def test_each_rearranged_layer_equals_the_plain_ones(shape):
+    torch.manual_seed(0)
+    x, padded = torch.randn(shape), nn.Conv2d(4, 5, 3, padding=1, padding_mode="reflect")
+    unbiased, thin, reflect = nn.Conv2d(4, 5, 3, bias=False), nn.Conv2d(4, 3, 7, padding=3), nn.ReflectionPad2d(1)
+    large = torch.randn(*shape[:2], 4 * shape[2], 4 * shape[3])
+    with torch.no_grad():
+        pairs = [
+            (convolutions.Winograd(unbiased)(reflect(x)), unbiased(reflect(x))),
+            (convolutions.Enlarging(padded)(x), padded(functional.interpolate(x, scale_factor=2))),
+            (convolutions.Blocked(thin)(large), thin(large)),
+            (convolutions.Halving()(large), functional.max_pool2d(large, 2)),
+            (convolutions.PaddedRelu()(x), reflect(x.relu())),
+        ]
+    for found, expected in pairs:
+        torch.testing.assert_close(found, expected)
+
+
+def test_golden_cyclegan_holds_with_rearranged_layers_and_in_bfloat16():
+    network = cyclegan.load(birds.write_monet(Path("style_monet.pth")))
+    expected = (np.load(shared("golden/cyclegan/output.npy")) + 1) * 127.5
+    network.rearrange()
+    with torch.no_grad():
+        levels = planes(golden("cyclegan/input")).float()
+        np.testing.assert_allclose(network(levels)[0], expected, atol=127.5e-4)
+        assert psnr(network.bfloat16()(levels)[0], expected) > 40
 
 
 def test_the_palette_card_is_cut_down_to_the_painting(published):

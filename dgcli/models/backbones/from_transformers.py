@@ -18,7 +18,7 @@ from dgcli.core.errors import UserError
 from dgcli.models.backbone_names import chosen_prefix, folder_of, local_path
 from dgcli.models.backbones.base import Backbone, BackboneSpec, recorded_outputs, tokens_as_grid
 from dgcli.models.checkpoints import find_network
-from dgcli.models.hub import quiet_transformers
+from dgcli.models.hub import announce_download, quiet_transformers
 from dgcli.models.tensors import Weights
 
 _OWN_FILE = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
@@ -114,6 +114,7 @@ def load(name: str, image_size: int, pretrained: bool) -> Backbone:
         if path and path.is_file() and path.suffix != ".json" and not _OWN_FILE.fullmatch(path.name):
             body, info = _from_checkpoint(config, path, chosen_prefix(name))
         else:
+            announce_download(source)
             body, info = transformers.AutoModel.from_pretrained(
                 source, config=config, trust_remote_code=False, output_loading_info=True
             )
