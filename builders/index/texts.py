@@ -96,6 +96,8 @@ def attach_metadata(dataset: Dataset, files: list[Path], reading: Reading) -> Da
             say(f"Taking captions from {path}")
             found = from_table(table, names.knows).entries
             entries += [entry._replace(name=f"{path.parent.resolve()}/{entry.name}") for entry in found]
+        else:
+            say(f"Taking no captions from {path}. If it has some, add --captions {path} --columns caption=COLUMN.")
     if not any(entry.texts and names.images(entry.name) for entry in entries):
         return dataset
     return _per_image(dataset, entries, names, files[0])

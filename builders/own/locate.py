@@ -31,15 +31,16 @@ class Locator:
         apart = not beside.is_relative_to(top)
         places = [(top, False), (top, True)] if apart else []
         places += [(beside, False), (Path.cwd(), False), (top, True)]
-        # Published lists lie in a folder of their own, beside the images.
-        if all("/" in example or "\\" in example for example in examples) and not entries(top)[0]:
+        # Tables often lie in a folder of their own, beside the images. Far from here, a bare name is too weak a clue.
+        near = top.parent.is_relative_to(Path.cwd()) or all("/" in name or "\\" in name for name in examples)
+        if near and not entries(top)[0]:
             places.append((top.parent, True))
         for base, self._searching in places:
             self._base = base.as_posix().rstrip("/")
             if self._searching and any(map(self._images_below(base).find, examples)):
                 return say(f"Finding the images of {table} by name, below {base}")
             if not self._searching and any(os.path.isfile(self._exact(example)) for example in examples):  # noqa: PTH113
-                return say(f"The paths in {table} start from {base}") if base != beside else None
+                return say(f"The paths in {table} start from {base}") if base not in (beside, top) else None
         self._base, self._searching = beside.as_posix().rstrip("/"), False
         warn(f"Found none of the first images of {table}. If they lie elsewhere, use --from FOLDER --table {table}.")
 
