@@ -36,7 +36,12 @@ def without_splits_and_wrappers(folders: list[Folder]) -> tuple[list[Folder], bo
         say(f"Seeing through the one folder inside {first_few(sorted(wrapped))}")
         folders, unwrapped = [f.without(1) if f.levels and f.levels[0] in wrapped else f for f in folders], True
         folders = folders if any(folder.split for folder in folders) else _take_splits(folders)
-    return _without_placeholders(folders), unwrapped
+    folders = _without_placeholders(folders)
+    # Only some splits have a wrapper, as in train/images/cat beside test/cat.
+    nested = [f for f in folders if len(f.levels) > 1]
+    if all(f.split and is_filler(f.levels[0]) for f in nested) and any(len(f.levels) == 1 for f in folders):
+        folders = [f.without(0) if len(f.levels) > 1 else f for f in folders]
+    return folders, unwrapped
 
 
 def _inside(folders: list[Folder]) -> dict[str, dict[str, set[str]]]:

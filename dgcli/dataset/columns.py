@@ -8,7 +8,7 @@ from dgcli.core.errors import UserError
 from dgcli.core.messages import first_few
 from dgcli.core.names import choose, fold
 from dgcli.dataset.image_names import names_image
-from dgcli.dataset.labels import whole_number
+from dgcli.dataset.labels import split_named, whole_number
 
 # Where a table has two names for one column, the earlier wins.
 _NAMES = {
@@ -99,8 +99,13 @@ def by_cells(header: Sequence[str], rows: Sequence[Sequence[str]], known: Meanin
         paths = [i for i, column in cells.items() if i not in taken and column and all(map(names_image, column))]
         if len(paths) == 1 or (wanted == "label" and "id" in known):
             found["path"] = paths if len(paths) == 1 else known["id"][:1]
+        elif "caption" in known and len(cells) == 2 and known.keys() == {"caption"}:
+            found |= {"path": others} if (others := [i for i in cells if i not in taken]) else {}
     keys = (known | found).get("path") or known.get("id") or known.get("label", [])
     free = {i: column for i, column in cells.items() if i not in taken and i not in keys}
+    splits = [i for i, column in free.items() if column and all(map(split_named, column))]
+    if wanted == "label" and "label" in known and "split" not in known and len(splits) == 1:
+        found["split"] = splits
     if wanted not in known and keys:
         free_of_ids = {i: column for i, column in free.items() if i not in known.get("id", ())}
         if wanted == "caption":

@@ -22,7 +22,8 @@ _SPLITS = {
     "validation": ("validation", "val", "valid", "validate", "dev", "development", "crossval"),
     "test": ("test", "testing", "tst", "te"),
 }
-_SPLIT_OF = {word + end: split for split, words in _SPLITS.items() for word in words for end in ("", "set")}
+_ENDINGS = ("", "set", "images", "imgs", "data")
+_SPLIT_OF = {word + end: split for split, words in _SPLITS.items() for word in words for end in _ENDINGS}
 
 # Words in the name of a folder or a list that tell nothing about its images.
 _FILLERS = {

@@ -191,7 +191,9 @@ def _headless_table(sheet: Sheet, top: list[tuple[int, str]], sought: Sought) ->
         if numbered:  # a title has no image's name in it, but then neither has a row of ids
             lines.sort(key=lambda line: not any(map(names_image, line[2])))
         for skipped, delimiter, cells in lines:
-            header = [str(number) for number in range(1, len(cells) + 1)] if numbered else _roles(cells, sought)
+            header = (
+                [str(number) for number in range(1, len(cells) + 1)] if numbered else _roles(cells, delimiter, sought)
+            )
             if delimiter == " " and not numbered and not (cells and is_file_id(cells[0])):
                 continue
             if sought.accepts((layout := _Layout(sheet, header, sought)).meanings):
@@ -211,7 +213,8 @@ def _is_header(above: list[str], row: list[str], sheet: Sheet, sought: Sought) -
     """Whether the line above the first row names columns that we cannot tell apart, and so is no title to skip."""
     width = sum(map(bool, above))
     if sought.wanted == "label":
-        return width > 1 and bool(by_names(above, sought.reading, sheet))
+        roles = by_names(above, sought.reading, sheet)
+        return width > 1 and bool(roles) and not sought.accepts(roles)
     return width > 2 and width == sum(map(bool, row))
 
 
@@ -220,13 +223,14 @@ def is_file_id(name: str) -> bool:
     return names_image(name) or (len(name) > 4 and bool(re.fullmatch(r"[\w/\\.-]*\d[\w.-]*", name)))
 
 
-def _roles(cells: list[str], sought: Sought) -> list[str]:
+def _roles(cells: list[str], delimiter: str, sought: Sought) -> list[str]:
     """The header that a row of a table without one implies."""
     if len(cells) < 2 or not sought.is_name(cells[0]):
         return ["caption", "path"] if len(cells) == 2 and names_image(cells[1]) else []
     if sought.wanted == "label":
         return ["path", "label"] if 0 < len(cells[1].split()) <= _LABEL_WORDS and not any(cells[2:]) else []
-    return ["path", "number", "caption"] if any(cells[2:]) and cells[1] in ("0", "1") else ["path", "caption"]
+    counts = delimiter != " " and any(cells[2:]) and cells[1] in ("0", "1")
+    return ["path", "number", "caption"] if counts else ["path", "caption"]
 
 
 def _lines(sheet: Sheet) -> Iterator[str]:
@@ -236,9 +240,9 @@ def _lines(sheet: Sheet) -> Iterator[str]:
 def _cells(line: str, delimiter: str) -> list[str]:
     if delimiter == " ":  # both a path and what follows it may hold spaces
         words = re.split("([ \t\xa0]+)", line.strip(_PADDING))
-        end = next((i for i, word in enumerate(words) if names_image(word.strip('"'))), 0) + 1
+        end = next((i for i, word in enumerate(words) if names_image(word.strip('":'))), 0) + 1
         rest = "".join(words[end + 1 :])
-        return ["".join(words[:end]).strip('"'), *(rest.split() if re.fullmatch(r"[-\d\s.]*", rest) else [rest])]
+        return ["".join(words[:end]).strip('":'), *(rest.split() if re.match(r"[-\d.]+\s", rest) else [rest])]
     try:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     except csv.Error:

@@ -19,6 +19,8 @@ _FORMS = (
     "Give a table of image and caption, COCO's JSON, {id: [sentences]}, or one sentence per line. "
     "--columns path=COLUMN,caption=COLUMN names a table's columns."
 )
+_TABLES = (".csv", ".tsv", ".xlsx")
+_TITLES = ("caption", "sentence", "prediction", "candidate", "reference", "generated", "output")
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ def _read_all(paths: list[Path], reading: Reading) -> list[Sentences]:
     if known := {_name(entry) for file in files if not file.by_position for entry in file.entries}:
         files = [_read(file.path, sheets[file.path], reading, known) if file.by_position else file for file in files]
     for file in files:
-        if not any(entry.texts for entry in file.entries) and not (file.by_position and len(file.entries) > 1):
+        if not any(entry.texts for entry in file.entries) and len(file.entries) <= int(file.by_position):
             raise UserError(f"{file.path} holds no sentences. {_FORMS}")
         if sheets[file.path]:
             _check_no_names(file, sheets[file.path][0])
@@ -94,9 +96,15 @@ def _read(path: Path, sheets: list[Sheet], reading: Reading, known: set[str]) ->
     if found := find_captions(sheets, lambda name: name in names or _is_file_name(name), reading):
         return Sentences(path, found.entries, False)
     content = sheets[0].content
-    is_text = isinstance(content, str) and path.suffix.lower() not in (".csv", ".tsv", ".xlsx")
+    is_text = isinstance(content, str) and path.suffix.lower() not in _TABLES
+    if isinstance(content, str) and (title := _lines(content)[0].strip()).lower().removesuffix("s") in _TITLES:
+        is_text, reading = False, reading if reading.columns else Reading(columns=[f"caption={title}"])
     table = None if is_text else find_table(sheets[0], Sought("caption", reading, names.__contains__, keys=()))
     if table:
+        if table.ignored:
+            warn(
+                f"Matching the rows of {path} by their order. To match by name, add --columns path={table.ignored[0]}."
+            )
         rows = [row.captions for row in table.rows]
     elif isinstance(content, str):
         rows = [line.split("\t") for line in _lines(content)]
@@ -134,10 +142,12 @@ def _leading_ids(sheet: Sheet) -> set[str]:
 
 def _check_no_names(file: Sentences, sheet: Sheet) -> None:
     cells, sentences = _first_cells(sheet), [entry.texts for entry in file.entries if entry.texts]
-    words = [re.split(r'[\s,;|"]+', " ".join(texts)) for texts in sentences]
+    words = [re.split(r'[\s,;:|"]+', " ".join(texts)) for texts in sentences]
     if 2 * sum(any(map(names_image, line)) for line in words) > len(words) > 1 and any(cells):
         raise UserError(f"Most lines of {file.path} hold an image's name, which must not be scored as words. {_FORMS}")
     if file.by_position and len(cells) > 1 and all(cells) and any(" " in text for texts in sentences for text in texts):
+        if file.path.suffix.lower() in _TABLES:
+            raise UserError(f"Cannot tell the columns of {file.path}. {_FORMS} If it is plain text, call it .txt.")
         warn(
             f"Scoring the whole of each line of {file.path}. If {first_few(cells, 3)} are names and not words, "
             "add --columns path=1,caption=2."

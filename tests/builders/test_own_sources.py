@@ -48,6 +48,19 @@ def test_a_list_keeps_labels_that_the_folders_do_not_explain():
     assert labels(dataset) == {"a 1.png": "0", "c.png": "0", "b.png": "sea duck"}
 
 
+def test_a_list_may_have_a_header_but_a_third_field_needs_its_role():
+    make_images(paths=["a.png", "b.png"])
+    assert prepared(write("images/list.txt", "path label\na.png 0\nb.png 1\n")).classes == ["0", "1"]
+    assert "--columns" in refusal(write("images/list.txt", "a.png 0 north\nb.png 1 south\n"))
+    assert prepared("images/list.txt", "--columns", "path=1,label=2,domain=3").domains == ["north", "south"]
+
+
+def test_a_column_of_splits_is_known_by_its_cells_where_the_paths_are():
+    make_images(paths=["a.png", "b.png"])
+    path = write("images/birds.csv", "class id,filepaths,labels,data set\n0,a.png,x,train\n1,b.png,y,test\n")
+    assert prepared(path).samples.split == ["train", "test"]
+
+
 def test_lists_named_by_domain_and_split_as_domainnet_has_them():
     make_images()
     for domain in DOMAINS:

@@ -102,7 +102,10 @@ def test_classes_that_differ_only_in_case_within_a_domain_stay_apart():
         ("{s}/{c}/{d}.png", ["all"]),
         ("{s}/{d}/{c}/1.png", ["x", "y"]),
         ("{d}/{s}/{c}/1.png", ["x", "y"]),
-        *((layout + "/{c}/{d}.png", ["all"]) for layout in ("{s}_images", "seg_{s}/seg_{s}", "{s}/{s}", "{s}2017")),
+        *(
+            (layout + "/{c}/{d}.png", ["all"])
+            for layout in ("{s}_images", "{s}images", "seg_{s}/seg_{s}", "{s}/{s}", "{s}2017")
+        ),
         *(
             (layout + "/{c}/1.png", ["x", "y"])
             for layout in ("{d}_{s}", "{d}/images/{s}", "{d}/{s}/images", "{d}/{s} data")
@@ -174,6 +177,7 @@ def test_unlabelled_images_are_left_out_and_give_no_class(others):
         ("x/train x/bus y/train y/bus", ["x", "y"], ["bus", "train"]),
         ("x/a/young x/a/old y/a/young y/b/old", ["x", "y"], ["a", "b"]),
         ("train/x/a train/x/b test/y/a test/y/b", ["x", "y"], ["a", "b"]),
+        ("train/images/a train/images/b test/a", ["all"], ["a", "b"]),
         ("a/images b/images", ["all"], ["a", "b"]),
         ("train/a/images train/b/images val/images test/images", ["all"], ["a", "b"]),
     ],

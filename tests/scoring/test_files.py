@@ -83,7 +83,6 @@ def test_other_line_breaks_stay_inside_their_line():
         ("a.png,x,y\nb.png,x,y\n", "a\nb\n", "file0.txt names its images"),
         ("1,2,a.png,a red bird\n3,4,b.png,a bird\n", "a\nb\n", "--columns"),
         ('{"1.png": "a"}', '{"x/1.png": "a", "y/1.png": "b"}', "could be any of x/1.png, y/1.png"),
-        ('{"1": null}', "a", "file0.txt holds no sentences"),
         ("", "a", "file0.txt holds no sentences"),
         pytest.param("a" * 10_001, "a", "10,000", id="too long"),
     ],
@@ -126,6 +125,8 @@ CAPTION_FILES = {
     "other header": lambda: plain([("photo", "prediction"), *PAIRS]),
     "caption first": lambda: plain([pair[::-1] for pair in PAIRS]),
     "tokens": lambda: "".join(f"{name}#0\t{text}\n" for name, text in PAIRS),
+    "colons": lambda: "".join(f"{name}: {text}\n" for name, text in PAIRS),
+    "any name for the names": lambda: plain([("key", "caption"), *((name[:-4], text) for name, text in PAIRS)]),
     "spaces": lambda: "".join(f"{name} {text}\n" for name, text in PAIRS),
     "flickr30k": lambda: "image_name| comment_number| comment\n" + "".join(f"{n}| 0| {t}\n" for n, t in PAIRS),
     "ids": lambda: "".join(f"{name[5]}\t{text}\n" for name, text in PAIRS),
@@ -172,6 +173,14 @@ def test_a_folder_a_workbook_and_a_lone_column():
     assert (found, expected) == (NAMED, {name: [text, "another"] for name, text in PAIRS})
     column = write("c.csv", 'caption\n"a goat, on a wall"\ntwo hens\n')
     assert read_pair(column, [write("r.txt", "a\nb\n")])[0] == {"1": "a goat, on a wall", "2": "two hens"}
+
+
+def test_a_lone_header_is_no_sentence_and_unknown_columns_are_refused():
+    assert pair("Prediction\na cat\n", "references\nthe cat\n") == ({"1": "a cat"}, {"1": ["the cat"]})
+    assert pair('{"1": ""}', '{"1": "a"}') == ({"1": ""}, {"1": ["a"]})
+    path = write("t.csv", "key,answer\nx,a cat\ny,a dog\n")
+    with pytest.raises(UserError, match="Cannot tell the columns"):
+        read_pair(path, [path])
 
 
 def test_sentences_that_start_with_a_number_or_a_comma_stay_whole():
