@@ -72,12 +72,12 @@ def _finish(dataset: Dataset, options: Options) -> Dataset:
     captions = None if dataset.kind == "cub-dg" else options.captions
     dataset = attach_texts(dataset, captions, options.class_texts, options.reading)
     options.reading.check_used()
-    dataset, files = verified(dataset, verify=options.verify, skip_bad=options.skip_bad)
+    dataset, files, pixels = verified(dataset, verify=options.verify, skip_bad=options.skip_bad)
     _check_trainable(dataset)
     provenance = {**dataset.provenance, "verified": options.verify}
     with suppress(ValueError):  # Windows has no relative path to another drive
         provenance["relative_root"] = Path(os.path.relpath(dataset.root.resolve(), dataset.folder.resolve())).as_posix()
-    return with_fingerprint(replace(dataset, provenance=provenance), files)
+    return with_fingerprint(replace(dataset, provenance=provenance), files, pixels)
 
 
 def _check_trainable(dataset: Dataset) -> None:

@@ -100,7 +100,8 @@ def _split_names(deep: set[str], beside: set[str]) -> dict[str, tuple[str, str]]
                 "beside them do not. Move those out, or rename the first if they are domains or classes."
             )
     if {"train"} < {found[name][1] for name in deep & found.keys()}:
-        if not plain and deep <= found.keys():
+        # A domain with splits has several. `train_station` beside `test_tube` has none.
+        if not plain and deep <= found.keys() and len({found[name][0] for name in deep}) < len(deep):
             return {name: found[name] for name in sorted(deep)}
         warn(
             f"Taking {first_few(sorted(deep))} as domains or classes. For fixed splits, name them train, val and test."

@@ -20,8 +20,8 @@ _LISTED = 50
 _EXAMPLES = 3
 
 
-def verified(dataset: Dataset, *, verify: bool, skip_bad: bool) -> tuple[Dataset, np.ndarray]:
-    """The dataset without the images that were skipped, and the `FILE` record of each that is left."""
+def verified(dataset: Dataset, *, verify: bool, skip_bad: bool) -> tuple[Dataset, np.ndarray, np.ndarray]:
+    """The dataset without the images that were skipped; and the `FILE` record and pixels' digest of each other."""
     findings = inspect(dataset, verify=verify)
     paths = dataset.samples.path
     truncated = [paths[index] for index in sorted(findings.truncated)]
@@ -41,7 +41,7 @@ def verified(dataset: Dataset, *, verify: bool, skip_bad: bool) -> tuple[Dataset
         provenance["median_pixels"] = median_low(width * height for width, height in findings.sizes.elements())
     if any(extent.range_on(scale) != extent.range_on(None) for extent in findings.extents.values()):
         provenance["rescaled"] = True
-    return replace(dataset, scale=scale, provenance=provenance), findings.files[kept]
+    return replace(dataset, scale=scale, provenance=provenance), findings.files[kept], findings.contents[kept]
 
 
 def _report_appearance(paths: list[str], findings: Findings, scale: Scale | None) -> None:

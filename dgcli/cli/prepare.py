@@ -8,7 +8,6 @@ import typer
 
 from dgcli.cli.options import Columns, Encoding, Json
 from dgcli.cli.output import print_json, print_line, print_table, suggest
-from dgcli.core.errors import UserError
 from dgcli.core.log import warn
 from dgcli.preparing import import_builders
 
@@ -22,8 +21,8 @@ def command(
     dataset: Annotated[
         str, typer.Argument(metavar="NAME", help="`folder` for your own images, or a name from `dgcli list datasets`.")
     ],
-    sources: Annotated[
-        list[Path] | None, typer.Option("--from", help="A local folder or archive; for `folder`, also a table.")
+    source: Annotated[
+        Path | None, typer.Option("--from", help="A local folder or archive; for `folder`, also a table.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="What to call the dataset. By default, NAME.")] = None,
     captions: Annotated[
@@ -76,10 +75,8 @@ def command(
     """
     from dgcli.dataset.protocols import protocol_of
 
-    if sources and len(sources) > 1:
-        raise UserError("Give --from once. For several tables or lists: --from FOLDER --table FIRST --table SECOND")
     options = import_builders("options").Options(
-        source=sources[0] if sources else None,
+        source=source,
         tables=tuple(tables or ()),
         columns=tuple(columns or ()),
         literal=tuple(literal or ()),

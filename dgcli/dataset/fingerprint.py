@@ -32,14 +32,14 @@ def fingerprint_of(dataset: Dataset, files: np.ndarray) -> str:
     return digest_of([*meaning, dataset.captions, columns, hashlib.sha256(files["digest"].tobytes()).hexdigest()])
 
 
-def with_fingerprint(dataset: Dataset, files: np.ndarray) -> Dataset:
+def with_fingerprint(dataset: Dataset, files: np.ndarray, pixels: np.ndarray) -> Dataset:
     """Set the fingerprint and write the inventory, under a name that leaves an earlier manifest's own intact."""
     extensions = EXTENSIONS if dataset.decoding == "faithful" else TORCHVISION_EXTENSIONS
     dataset = replace(dataset, provenance={**dataset.provenance, "extensions": list(extensions)})
     unlisted = np.array(sorted(map(_path_key, _unlisted_images(dataset))), "S16")
     name = f"inventory-{hashlib.sha256(files.tobytes() + unlisted.tobytes()).hexdigest()[:16]}.npz"
     with replacing(dataset.folder / name) as scratch, scratch.open("wb") as file:
-        np.savez(file, files=files, unlisted=unlisted)
+        np.savez(file, files=files, unlisted=unlisted, pixels=pixels)
     provenance = {**dataset.provenance, "inventory": name}
     return replace(dataset, fingerprint=fingerprint_of(dataset, files), provenance=provenance)
 
@@ -62,7 +62,7 @@ def check_unchanged(dataset: Dataset) -> None:
             f"The images of {dataset.name} were in {dataset.root}, which is gone. "
             f"{_REMEDY}, with --from their new place."
         )
-    files, unlisted = _read_inventory(dataset)
+    files, unlisted, _ = _read_inventory(dataset)
     edited, removed = _compare(dataset, files)
     added = [path for path in _unlisted_images(dataset) if _path_key(path) not in unlisted]
     changes = [
@@ -99,7 +99,10 @@ def image_digests(dataset: Dataset, needed: np.ndarray) -> np.ndarray:
 
 
 def content_digests(dataset: Dataset, needed: np.ndarray) -> np.ndarray:
-    """For each image, the digests by which a copy is known."""
+    """For each image, the digests by which a copy is known: of its bytes, and of its pixels if they were decoded."""
+    if "inventory" in dataset.provenance:
+        files, _, pixels = _read_inventory(dataset)
+        return np.stack([files["digest"], pixels], 1)
     return image_digests(dataset, needed)[:, None]
 
 
@@ -123,13 +126,14 @@ def _describe_image(dataset: Dataset, index: int) -> tuple[int, int, bytes]:
         raise Unreadable(dataset.image_path(index), str(error.strerror)) from None
 
 
-def _read_inventory(dataset: Dataset) -> tuple[np.ndarray, set[bytes]]:
+def _read_inventory(dataset: Dataset) -> tuple[np.ndarray, set[bytes], np.ndarray]:
     path = dataset.folder / str(dataset.provenance["inventory"])
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
             files, unlisted = stored["files"], set(stored["unlisted"].tolist())
-        if files.dtype == FILE and files.shape == (len(dataset.samples),):
-            return files, unlisted
+            pixels = stored.get("pixels", files["digest"])
+        if files.dtype == FILE and files.shape == pixels.shape == (len(dataset.samples),):
+            return files, unlisted, pixels
     except Exception:  # zipfile and NumPy raise many kinds on a damaged file
         pass
     raise UserError(f"{path} is missing or damaged. {_REMEDY}.")

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dgcli.models.class_names import ZERO_SHOT_SCALE
 from dgcli.models.network import Adapter
 
-_SCALES = (0, *(ZERO_SHOT_SCALE * 2 ** (-half / 2) for half in range(12)))
+_SCALES = (0, *(2 ** (half / 2) for half in range(2, 18)))
+"""Factors on the cosines, around the 100 that image-text models learn."""
 _ITERATIONS = 60
 
 

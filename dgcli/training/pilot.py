@@ -39,7 +39,8 @@ _FORMAT = RecordFormat[Pilot](Format("dgcli-pilot", 1, "Delete it."), Pilot)
 
 class _Tried(NamedTuple):
     candidate: Candidate
-    correct: np.ndarray
+    errors: np.ndarray
+    losses: np.ndarray
 
 
 def run_pilot(dataset: Dataset, splits: Splits, settings: Settings, device: torch.device, workers: int | None) -> Pilot:
@@ -51,7 +52,7 @@ def run_pilot(dataset: Dataset, splits: Splits, settings: Settings, device: torc
     images = [sample.digests, sample.classes, sample.labels.tolist(), sample.folds.tolist(), dataset.decoding]
     models = [[b.spec.name, b.digest, d is None] for b, d in zip(backbones, directions, strict=True)]
     asked = [asdict(preprocessing), settings.head_init, settings.l2_sp, settings.precision, settings.runtime]
-    file = cache_entry("pilots", [images, models, asked, _STRENGTHS], ".json")
+    file = cache_entry("pilots", [images, models, asked, _STRENGTHS, _SMALLEST_GAIN], ".json")
     with locked(file.with_suffix(".lock"), "the pilot", wait=True):
         with suppress(UserError):  # there is none yet, or a damaged one that is made again
             return _FORMAT.read(file).model_copy(update={"warnings": warnings})
@@ -116,7 +117,7 @@ def _directions(
 
 
 def _best_head(name: str, features: Tensor, sample: PilotSample, names: Tensor | None, settings: Settings) -> _Tried:
-    """By held-out loss, which tells heads apart where nearly every image is right."""
+    """By held-out loss, which tells heads apart where few images are wrong. The most firmly held wins a tie."""
     labels, folds = torch.from_numpy(sample.labels), torch.from_numpy(sample.folds)
     strengths = _STRENGTHS if settings.l2_sp is None else (settings.l2_sp,)
     starts = {False: torch.zeros(len(sample.classes), features.shape[1])}
@@ -129,30 +130,34 @@ def _best_head(name: str, features: Tensor, sample: PilotSample, names: Tensor |
             fitted = held_out_logits(features, labels, folds == fold, directions, strengths)
             logits[:, folds == fold] = torch.stack(list(fitted))
         for strength, own in zip(strengths, logits, strict=True):
-            correct, loss = (own.argmax(1) == labels).numpy(), F.cross_entropy(own, labels).item()
+            errors, losses = (own.argmax(1) != labels).double(), F.cross_entropy(own, labels, reduction="none")
             scores = Candidate(
-                backbone=name, class_names=from_names, l2_sp=strength, accuracy=float(correct.mean()), loss=loss
+                backbone=name,
+                class_names=from_names,
+                l2_sp=strength,
+                accuracy=1 - errors.mean().item(),
+                loss=losses.mean().item(),
             )
-            tried.append(_Tried(scores, correct))
-    return min(tried, key=lambda one: one.candidate.loss)
+            tried.append(_Tried(scores, errors.numpy(), losses.numpy()))
+    return tried[_first_that_ties([one.losses for one in tried])]
 
 
 def _choose(tried: list[_Tried], sample: PilotSample) -> Pilot:
     best = max(tried, key=lambda one: one.candidate.accuracy)
-    chosen = next(one for one in tried if _ties(one, best))
+    chosen = tried[_first_that_ties([one.errors for one in tried])]
     scores = ", ".join(f"{one.candidate.backbone} {100 * one.candidate.accuracy:.1f}%" for one in tried)
     held_out = "each source left out in turn" if sample.by_source else "parts of the one source left out in turn"
     verdict = "it is the most accurate" if chosen is best else "it is cheaper, and ties with the most accurate"
-    reason = f"{verdict if len(tried) > 1 else 'that had the lowest loss'}, with {held_out} ({scores})"
+    reason = f"{verdict if len(tried) > 1 else 'no head had a clearly lower loss'}, with {held_out} ({scores})"
     return Pilot(
         chosen=chosen.candidate, reason=reason, images=len(sample.rows), candidates=[t.candidate for t in tried]
     )
 
 
-def _ties(one: _Tried, best: _Tried) -> bool:
-    """Within half a point, or one standard error of the difference on the same images."""
-    gains = best.correct.astype(float) - one.correct
-    return bool(gains.mean() <= max(_SMALLEST_GAIN, gains.std() / np.sqrt(len(gains))))
+def _first_that_ties(costs: list[np.ndarray]) -> int:
+    """With the lowest mean, that is: within `_SMALLEST_GAIN`, or one standard error of the difference by image."""
+    gaps = np.array(costs) - min(costs, key=np.mean)
+    return int(np.argmax(gaps.mean(1) <= np.maximum(_SMALLEST_GAIN, gaps.std(1) / np.sqrt(gaps.shape[1]))))
 
 
 def describe(pilot: Pilot) -> str:

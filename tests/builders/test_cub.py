@@ -205,12 +205,12 @@ def test_a_build_begun_with_the_plain_layers_is_finished_with_them(files, monkey
         precision = str(fastest_dtype(torch.device("cpu"))).removeprefix("torch.")
         dgcli(*arguments(files, "--device", "cpu"))
     begun = images()
-    (HOME / manifest.MANIFEST).unlink()
-    for file in [*sorted(HOME.glob("images/Art/*/*"))[5:], *HOME.glob("images/Paint/*/*")]:
+    (FOLDER / manifest.MANIFEST).unlink()
+    for file in [*sorted(FOLDER.glob("images/Art/*/*"))[5:], *FOLDER.glob("images/Paint/*/*")]:
         file.unlink()
     assert "7 photos still to do, of 12 photos" in dgcli(*arguments(files, "--device", "cpu")).err
     assert {name: made for name, made in images().items() if "Paint" not in str(name)}.items() < begun.items()
-    recipes = manifest.load(HOME).provenance["recipes"]
+    recipes = manifest.load(FOLDER).provenance["recipes"]
     assert [domain for domain, recipe in recipes.items() if "layers" in recipe] == ["Paint"]
 
 

@@ -173,6 +173,7 @@ def test_unlabelled_images_are_left_out_and_give_no_class(others):
     [
         ("train/a train/unknown test/unknown", ["all"], ["a", "unknown"]),
         ("train/a train/b test/a test/unknown", ["all"], ["a", "b", "unknown"]),
+        ("train_station/a train_station/b test_tube/a", ["test_tube", "train_station"], ["a", "b"]),
         ("train_station/a train_station/b road/a", ["road", "train_station"], ["a", "b"]),
         ("x/train x/bus y/train y/bus", ["x", "y"], ["bus", "train"]),
         ("x/a/young x/a/old y/a/young y/b/old", ["x", "y"], ["a", "b"]),

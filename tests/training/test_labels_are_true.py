@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from dgcli import Options, Request, UserError, open_run, prepare
 from dgcli import train as train_in_python
@@ -16,6 +17,7 @@ from dgcli.algorithms.methods.sd import SD
 from dgcli.training import train as training
 from tests.support.cli import dgcli, dgcli_process
 from tests.support.plugins import install_plug_in, python
+from tests.support.small_models import save_small_dinov2
 from tests.support.sweeps import QUICK_FLAGS
 from tests.support.toy import FINE_TUNE, FROZEN, toy_dataset, toy_folder
 
@@ -72,7 +74,8 @@ def test_a_run_without_digests_leaves_out_its_sources_and_says_so():
 def test_copies_of_training_images_in_the_target_are_left_out_and_counted():
     toy_folder(Path("toy-images"))
     for number in range(10):
-        shutil.copy(f"toy-images/dark/red/{number:02}.png", f"toy-images/mid/red/copy{number}.png")
+        with Image.open(f"toy-images/dark/red/{number:02}.png") as image:
+            image.save(f"toy-images/mid/red/copy{number}.{'png' if number % 2 else 'bmp'}")
     prepare_again()
     done = train("--source", "dark", "--target", "mid")
     assert done.json["test"]["mid"]["n"] <= 30
@@ -233,3 +236,13 @@ def test_a_stop_after_the_last_step_loses_no_step(monkeypatch):
     assert "Resuming from step 6" in train("--out", "stopped", base=FINE_TUNE).err
     train("--out", "whole", base=FINE_TUNE)
     assert Path("stopped/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+
+
+def test_other_weights_under_the_same_name_make_a_new_run():
+    toy_dataset(per_class=5)
+    folder = save_small_dinov2(Path("model"))
+    first = train("--backbone", "./model").json["run"]
+    assert train("--backbone", "./model").json["run"] == first
+    save_file({k: -v for k, v in load_file(folder / "model.safetensors").items()}, folder / "other", {"format": "pt"})
+    (folder / "other").replace(folder / "model.safetensors")
+    assert train("--backbone", "./model").json["run"] != first

@@ -120,7 +120,7 @@ def test_good_names_help_where_the_sources_mislead_and_bad_names_do_no_harm():
 def test_the_cheaper_backbone_wins_a_tie(cheap, chosen):
     def tried(name, right):
         candidate = Candidate(backbone=name, class_names=False, l2_sp=1, accuracy=right / 1000, loss=0)
-        return pilot._Tried(candidate, np.arange(1000) < right)
+        return pilot._Tried(candidate, 1.0 * (np.arange(1000) >= right), np.zeros(1000))
 
     sample = PilotSample(np.arange(1000), [], np.zeros(1000), np.zeros(1000), True, [])
     assert pilot._choose([tried("cheap", cheap), tried("dear", 990)], sample).chosen.backbone == chosen
