@@ -5,8 +5,13 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 import zipfile
+from importlib.metadata import packages_distributions
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.support.needs import ROOT
 
@@ -42,3 +47,13 @@ def test_the_wheel_holds_every_data_file_and_runs_the_demo_offline():
     assert summary["scores"]["CIDEr-D"] > 2 * summary["constant_baseline"]["CIDEr-D"]
     assert summary["sentence_accuracy"] > 0.6
     assert Path("dgcli-demo/report.html").exists()
+
+
+def test_every_dependency_is_used():
+    source = "".join(f.read_text(encoding="utf-8") for top in ("dgcli", "builders") for f in (ROOT / top).rglob("*.py"))
+    imported = re.findall(r"""(?:^ *import |^ *from |import_module\(")(\w+)""", source, re.MULTILINE)
+    owners = packages_distributions()
+    used = {canonicalize_name(name) for module in set(imported) for name in owners.get(module, ())}
+    declared = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"])
+    needed_here = {canonicalize_name(one.name) for one in declared if not one.marker or one.marker.evaluate()}
+    assert needed_here - used == set()

@@ -7,6 +7,7 @@ import shutil
 from itertools import pairwise
 from pathlib import Path
 
+import openpyxl
 import pytest
 import typer
 
@@ -17,7 +18,7 @@ from tests.support.cli import dgcli
 from tests.support.miniatures import miniature
 from tests.support.needs import ROOT, without_java
 from tests.support.sweeps import Inline
-from tests.support.toy import toy_folder
+from tests.support.toy import COLOURS, toy_folder
 from tests.support.written_runs import domainbed_record, write_domainbed, write_run
 
 PAGES = {file.name: file.read_text(encoding="utf-8") for file in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -67,6 +68,17 @@ def write_the_readers_files():
     shutil.copy(images[0], "bird.jpg")
     write("captions.csv", "path,caption", *(f"{image.relative_to(photos).as_posix()},a square" for image in images))
     write("scans.csv", "path,label,domain", *(f"{image},{image.parts[2]},{image.parts[1]}" for image in images))
+    for copy in ("mnt/scans", "PACS/kfold", "domainnet"):
+        shutil.copytree(photos, copy)
+    rows = [(image.relative_to(photos).as_posix(), list(COLOURS).index(image.parts[2])) for image in images]
+    book = openpyxl.Workbook()
+    for row in [("path", "label"), *rows]:
+        book.active.append(row)
+    book.save("labels.xlsx")
+    Path("PACS/splits").mkdir()
+    for split, some in (("train", rows[::2]), ("test", rows[1::2])):
+        write(f"clipart_{split}.txt", *(f"{path} {label}" for path, label in some))
+        shutil.copy(f"clipart_{split}.txt", f"PACS/splits/{split}_kfold.txt")
     sentences = [{"image_id": 1, "caption": "a red bird"}, {"image_id": 2, "caption": "a blue bird"}]
     write("results.json", json.dumps(sentences))
     write("captions_val2014.json", json.dumps({"annotations": sentences}))
@@ -88,7 +100,7 @@ def at_toy_size(words):
         return [*without(words, "--from"), "--from", source, *["--no-verify"] * (words[1] != "cub-dg")]
     if words[0] in ("train", "sweep"):
         return [*without(words, "--backbone", "--image-size", "--steps"), *TINY]
-    return ["runs/trained" if word == "RUN" else word for word in words]
+    return ["runs/trained" if word == "RUN" else word.lstrip("/") for word in words]
 
 
 def without(words, *flags):

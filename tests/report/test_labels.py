@@ -4,8 +4,10 @@ import itertools
 
 import pytest
 
+from dgcli import open_run
 from dgcli.report.render.formats import FORMATS
 from tests.support.cli import dgcli
+from tests.support.toy import FROZEN, toy_dataset
 from tests.support.written_runs import PACS, dataset, log_line, write_explanation, write_row, write_run
 
 DOMAINS = PACS["domains"]
@@ -130,3 +132,10 @@ def test_the_page_says_when_a_picture_is_not_of_the_tables_model():
     page = dgcli("report", "--format", "html").out
     assert "Before the weights are averaged: SWAD." in page
     assert "training-domain validation kept" not in page
+
+
+def test_a_trained_swad_run_is_reported_by_its_average_under_the_oracle():
+    toy_dataset()
+    result = dgcli("train", "--algo", "swad", "--track-target", *FROZEN, "--steps", 4, "--json").json
+    assert open_run().log()[-1]["test"]["mid"] != result["test_accuracy"]
+    assert sketch("--selection", "oracle") == {"SWAD": 100 * result["test_accuracy"]}

@@ -43,6 +43,13 @@ def test_settings_are_not_mixed_where_the_jobs_differ_too(other):
     assert table() == {"ERM (arch=a)": [(60, 1)], "ERM (arch=b)": [(80, 1)]}
 
 
+def test_a_changed_default_does_not_break_up_the_draws_that_search_it():
+    for draw in range(3):
+        job(0.5 + draw / 10, 0.5 + draw / 10, {"lr": draw + 1}, hparams_seed=draw)
+    job(0.9, recorded={"lr": 9})
+    assert table() == {"ERM": [(70, 1)], "ERM (lr=1)": [(50, 1)], "ERM (lr=9)": [(90, 1)]}
+
+
 def test_a_hyperparameter_that_only_some_runs_record_counts():
     job(0.6)
     job(0.8, recorded={"label_smoothing": 0.1})

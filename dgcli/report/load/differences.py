@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
+from functools import partial
 
 from dgcli.report.load.entries import Entry, canonical, grouped
 
@@ -28,8 +29,9 @@ def separate(entries: list[Entry]) -> None:
     fixed: dict[Entry, set[str]] = defaultdict(set)
     drawn: dict[Hashable, set[str]] = defaultdict(set)
     for row in grouped(entries, lambda entry: entry.setup.key):
-        unexplained = _differing_within_a_draw(row)
-        fixed |= dict.fromkeys(row, unexplained)
+        unexplained = _settings_among(row)
+        for alike in grouped(row, partial(_job, unexplained)):
+            fixed |= dict.fromkeys(alike, unexplained | _disagreements(alike))
         if len({entry.pretrained_digest for entry in row}) > 1:
             for entry in row:
                 entry.warnings.append("The backbone's pretrained weights were not the same in all of its runs.")
@@ -43,6 +45,11 @@ def separate(entries: list[Entry]) -> None:
     for entry, names in fixed.items():
         if found := {name: value for name in sorted(names) if (value := _value(entry, name)) is not None}:
             entry.setup = replace(entry.setup, overrides=found | entry.setup.overrides)
+
+
+def _job(settings: set[str], entry: Entry) -> Hashable:
+    """Two runs that share this would count as copies, so whatever else they differ in must part them too."""
+    return entry.targets, entry.trial, entry.draw, *(canonical(_value(entry, name)) for name in settings)
 
 
 def _value(entry: Entry, name: str) -> object:
@@ -63,14 +70,23 @@ def _values(entries: Iterable[Entry], name: str) -> set[object]:
     return {canonical(value) if isinstance(value, list | dict) else value for value in values} - {None}
 
 
-def _differing_within_a_draw(row: list[Entry]) -> set[str]:
-    """Draw 0 is the defaults in every job; other draws follow from the trial, and in some forks from the target."""
-    names: set[str] = set()
+def _settings_among(row: list[Entry]) -> set[str]:
+    """The hyper-parameters with several values within a draw, unless the row's other draws search them."""
+    seen: dict[str, set[object]] = defaultdict(set)
+    # Draw 0 is the defaults in every job; other draws follow from the trial, and in some forks from the target.
     for same in grouped(row, lambda entry: entry.draw and (entry.draw, entry.trial, entry.targets)):
-        names |= _differing(same)
-        if same[0].run is None:  # dgcli adds names from release to release, but in a fork a new one is new code
-            recorded = [{name for name in entry.hparams if not BOOKKEEPING.fullmatch(name)} for entry in same]
-            names |= set.union(*recorded) - set.intersection(*recorded)
+        for name in _disagreements(same):
+            seen[name] |= _values(same, name)
+    return {name for name in seen if len(_values(row, name) - seen[name]) <= (name not in _ALWAYS_SEARCHED)}
+
+
+def _disagreements(entries: list[Entry]) -> set[str]:
+    if len(entries) == 1:
+        return set()
+    names = _differing(entries)
+    if entries[0].run is None:  # dgcli adds names from release to release, but in a fork a new one is new code
+        recorded = [{name for name in entry.hparams if not BOOKKEEPING.fullmatch(name)} for entry in entries]
+        names |= set.union(*recorded) - set.intersection(*recorded)
     return names
 
 
