@@ -1,67 +1,78 @@
 """Frozen backbones converted for OpenVINO, kept in the cache so that each is converted once."""
 
-import tempfile
+import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch import nn
+from pydantic import BaseModel
+from torch import Tensor, nn
 
-from dgcli.core.documents import Format
+from dgcli.core.documents import Format, RecordFormat
 from dgcli.core.errors import UserError
-from dgcli.core.files import locked, remove_partials
+from dgcli.core.files import file_digest, locked
 from dgcli.core.log import say, warn
 from dgcli.core.ownership import cache_entry
 from dgcli.core.runtime import Compiled, Unsupported, convert, openvino, probe_image
+from dgcli.core.space import require_space
 from dgcli.models.hub import quiet_transformers
-from dgcli.models.tensors import Weights, read_weights, write_weights
 
-_FORMAT = Format("dgcli-converted", 1, "Run `dgcli cache --clear converted`.")
+_RECORD, _MODEL = "conversion.json", "model.xml"
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.045}  # the second is a cosine of 0.999
+
+
+class _Conversion(BaseModel):
+    """Written last, so a folder without it is the remains of a stopped conversion."""
+
+    digests: dict[str, str] = {}
+    expected: list[list[float]] = []
+    """PyTorch's float32 features of the probe."""
+    failure: str = ""
+    """Remembered, or every run of a sweep would try again."""
+
+
+_FORMAT = RecordFormat[_Conversion](Format("dgcli-conversion", 1, "Run `dgcli cache --clear converted`."), _Conversion)
 
 
 def compiled_backbone(
     name: str, identity: str, load: Callable[[], nn.Module], image_size: int, precision: str, threads: int
 ) -> Compiled:
     """It takes one image at a time, and has just matched PyTorch's float32 on a probe. Raises `Unsupported`."""
-    key = [identity, image_size, openvino().__version__, torch.__version__]
-    file = cache_entry("converted", key, ".safetensors")
+    folder = cache_entry("converted", [identity, image_size, openvino().__version__, torch.__version__])
     probe = probe_image(image_size, image_size) * 4 - 2
-    with locked(file.with_suffix(".lock"), f"the conversion of {name}", wait=True):
-        if not (stored := _read(file)):
+    with locked(folder.with_suffix(".lock"), f"the conversion of {name}", wait=True):
+        if not (conversion := _read(folder)):
             say(f"Converting {name} for OpenVINO, which is done once.")
-            remove_partials(file.parent, file.name)
-            try:
-                stored = _convert(load(), probe), ""
-            except Unsupported as error:  # remembered, or every run of a sweep would try again
-                stored = {}, str(error)
-            write_weights(file, _FORMAT, stored[0], {"failure": stored[1]})
-    parts, failure = stored
-    if failure:
-        raise Unsupported(failure)
-    weights = openvino().Tensor(parts["bin"].numpy())
-    compiled = Compiled(openvino().Core().read_model(parts["xml"].numpy().tobytes(), weights), precision, threads)
-    compiled.check(probe, parts["expected"], _TOLERANCE[precision])
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(exist_ok=True)
+            _FORMAT.write(folder / _RECORD, conversion := _convert(load(), probe, folder))
+        if conversion.failure:
+            raise Unsupported(conversion.failure)
+        compiled = Compiled(openvino().Core().read_model(folder / _MODEL), precision, threads)
+    compiled.check(probe, torch.tensor(conversion.expected), _TOLERANCE[precision])
     return compiled
 
 
-def _read(file: Path) -> tuple[Weights, str] | None:
-    if not file.exists():
+def _read(folder: Path) -> _Conversion | None:
+    if not (folder / _RECORD).exists():
         return None
-    try:
-        parts, description = read_weights(file, _FORMAT)
-    except UserError:
-        warn(f"The cache {file} is damaged, and is being rebuilt.")
-        return None
-    return parts, description["failure"]
+    with suppress(UserError, OSError):
+        conversion = _FORMAT.read(folder / _RECORD)
+        if all(file_digest(folder / name) == digest for name, digest in conversion.digests.items()):
+            return conversion
+    warn(f"The cache {folder} is damaged, and is being rebuilt.")
+    return None
 
 
-def _convert(backbone: nn.Module, probe: torch.Tensor) -> Weights:
-    with torch.no_grad():
-        expected = backbone(probe)
-    with tempfile.TemporaryDirectory() as folder, quiet_transformers():
-        # Traced on another image than the probe, so that a value which the trace took for a constant shows.
-        openvino().save_model(convert(backbone, -probe.flip(3)), Path(folder, "model.xml"), compress_to_fp16=False)
-        parts = {part: torch.from_numpy(np.fromfile(f"{folder}/model.{part}", np.uint8)) for part in ("xml", "bin")}
-    return {**parts, "expected": expected}
+def _convert(backbone: nn.Module, probe: Tensor, folder: Path) -> _Conversion:
+    require_space(folder, sum(weight.nbytes for weight in backbone.parameters()), "The converted backbone")
+    with torch.no_grad(), quiet_transformers():
+        expected = backbone(probe).tolist()
+        try:
+            # Traced on another image than the probe, so that a value which the trace took for a constant shows.
+            model = convert(backbone, -probe.flip(3))
+        except Unsupported as error:
+            return _Conversion(failure=str(error))
+    openvino().save_model(model, folder / _MODEL, compress_to_fp16=False)
+    return _Conversion(digests={file.name: file_digest(file) for file in folder.iterdir()}, expected=expected)

@@ -13,11 +13,13 @@ from dgcli.core.process import keep_freed_memory, usable_cores
 
 # Those that use a GPU come first, in case its time runs out.
 TOPICS = ("training", "methods", "styling", "commands", "scoring", "report", "indexing")
+# It needs the git history and three pretrained backbones, so it runs only when it is named.
+ON_REQUEST = ("release",)
 
 
 def main(topics):
-    if unknown := set(topics) - set(TOPICS):
-        sys.exit(f"Unknown topic {unknown.pop()}. Choose from: {', '.join(TOPICS)}.")
+    if unknown := set(topics) - {*TOPICS, *ON_REQUEST}:
+        sys.exit(f"Unknown topic {unknown.pop()}. Choose from: {', '.join(TOPICS + ON_REQUEST)}.")
     logger.setLevel("ERROR")
     keep_freed_memory()
     started = time.perf_counter()

@@ -20,12 +20,16 @@ from tests.support import birds
 from tests.support.needs import ROOT
 
 
-def networks():
+def weight_files(scratch):
     """The published weights where they are at hand, and random ones for the rest."""
     wanted = [file for model in LABELS for file in Style(model).needs()]
+    files = weights.find_files(birds.write_weights(Path(scratch, "weights")), wanted)
+    return files | weights.find_files(ROOT.parent / "shared/weights", wanted)
+
+
+def networks():
     with tempfile.TemporaryDirectory() as scratch:
-        files = weights.find_files(birds.write_weights(Path(scratch, "weights")), wanted)
-        files |= weights.find_files(ROOT.parent / "shared/weights", wanted)
+        files = weight_files(scratch)
         return {model: Style(model).load(files) for model in LABELS}
 
 
@@ -50,7 +54,7 @@ def seconds_each(work, photos):
 
 
 def compare(model, network, device, photos):
-    plain, stylist = copy.deepcopy(network).to(device), Stylist(copy.deepcopy(network), device)
+    plain, stylist = copy.deepcopy(network).to(device), Stylist(network, device)
     baseline = seconds_each(lambda some: plain_loop(plain, some, device), photos)
     ours = seconds_each(lambda some: as_prepare_does(stylist, some), photos)
     work = f"Styling a {photos[0].width}×{photos[0].height} photo: {LABELS[model]}, {device}, {stylist.precision}"

@@ -134,10 +134,10 @@ def test_auto_converts_once_and_not_for_a_handful(monkeypatch, capsys):
     assert torch.equal(features(dataset, runtime="auto", rows=[0]), first)
     assert capsys.readouterr().err.count("Converting tiny-cnn") == 1
 
-    (file,) = Path("cache/converted").glob("*.safetensors")
+    (file,) = Path("cache/converted").glob("*/model.bin")
     file.write_bytes(file.read_bytes()[:-4] + b"junk")
     features(dataset, runtime="auto", rows=[1])
-    assert f"{file.absolute()} is damaged" in capsys.readouterr().err
+    assert f"{file.parent.absolute()} is damaged" in capsys.readouterr().err
     clear_cache("all")
     assert not file.exists()
 
