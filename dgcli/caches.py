@@ -15,6 +15,7 @@ CACHES = {
     "backbones": "Frozen backbones; each run keeps its own copy",
     "converted": "Frozen backbones converted for OpenVINO",
     "features": "Features of frozen backbones",
+    "patches": "Patch features of frozen backbones, for explanations",
     "pilots": "What each pilot chose",
     "pixels": "Decoded images",
     "sentences": "Sentence embeddings",

@@ -20,8 +20,14 @@ def command(
     ] = None,
     run: Annotated[Path | None, typer.Option(help="A run's folder. By default, the newest.")] = None,
     limit: Annotated[int | None, typer.Option(help="Explain only this many images, spread over all.")] = None,
-    cards: Annotated[int, typer.Option(help="How many of them the gallery shows, with heat maps.")] = 60,
-    beam: Annotated[int | None, typer.Option(help="Width of the beam search; 1 is greedy.")] = None,
+    cards: Annotated[int, typer.Option(help="How many of them the gallery shows, with their reasons tested.")] = 60,
+    against: Annotated[
+        str | None, typer.Option(metavar="CLASS", help="Explain why it is not this class. By default, the runner-up.")
+    ] = None,
+    sentences: Annotated[
+        str | None, typer.Option(help="What writes them: claims read off the image, or GVRT's LSTM generator.")
+    ] = None,
+    beam: Annotated[int | None, typer.Option(help="Width of the generator's beam search; 1 is greedy.")] = None,
     block_repeats: Annotated[
         bool | None, typer.Option("--block-repeats/--allow-repeats", help="Keep a sentence from repeating itself.")
     ] = None,
@@ -31,10 +37,11 @@ def command(
     out: Annotated[Path | None, typer.Option(help="Folder for the pages. By default, explain/ in the run.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Say and show why: a sentence, a heat map, the rationale and the nearest training images.
+    """Say and show why: a sentence, claims with their places, tested reasons and similar training images.
 
     \b
     dgcli explain
+    dgcli explain --against "Fish Crow"
     dgcli explain bird.jpg photos/ --run runs/my-run
     """
     from dgcli.explain.explain import explain_run
@@ -47,6 +54,8 @@ def command(
         paths or (),
         limit=limit,
         cards=cards,
+        against=against,
+        sentences=sentences,
         beam=beam,
         block_repeats=block_repeats,
         rerank=rerank,
@@ -67,15 +76,17 @@ def print_explanations(result: "Explanation") -> None:
     for item in result["explanations"]:
         print_line(f"{item['path']}\n  {item['explanation']}")
     print_line("")
-    if result["scores"] and result["constant_baseline"]:
+    if result["scores"]:
         names = ("BLEU-4", "METEOR", "ROUGE-L", "CIDEr-D")
-        ours, constant = (
-            ["-" if scores[name] is None else f"{scores[name]:.1f}" for name in names]
-            for scores in (result["scores"], result["constant_baseline"])
-        )
+
+        def cells(scores: dict[str, float | None] | None) -> list[str]:
+            return ["-" if (value := (scores or {}).get(name)) is None else f"{value:.1f}" for name in names]
+
         rows = [
-            ["Generated", *ours, percent(result["distinct"]), percent(result["sentence_accuracy"])],
-            ["Constant", *constant, "", ""],
+            ["Generated", *cells(result["scores"]), percent(result["distinct"]), percent(result["sentence_accuracy"])],
+            ["Class baseline", *cells(result["class_baseline"]), "", ""],
+            ["Swapped", *cells(result["swapped"]), "", ""],
+            ["Constant", *cells(result["constant_baseline"]), "", ""],
             ["References", *[""] * 5, percent(result["human_accuracy"])],
         ]
         print_table(["Sentences", *names, "Distinct %", "Class %"], rows, f"{result['images']:,} images")

@@ -119,6 +119,11 @@ def finish(cropped: Tensor, draws: TransformDraws, preprocessing: Preprocessing)
     return normalize(images, preprocessing)
 
 
+def from_bytes(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
+    """From N x S x S x 3 bytes to the backbone's input."""
+    return normalize(pixels.permute(0, 3, 1, 2).float().contiguous() / 255, preprocessing)
+
+
 def normalize(images: Tensor, preprocessing: Preprocessing) -> Tensor:
     """From N x 3 x S x S values of 0 to 1 to the backbone's input, in place."""
     if preprocessing.transform == "rxrx1":

@@ -31,9 +31,9 @@ class StoredRows:
 
 
 class FeatureCache:
-    def __init__(self, key: object, width: int) -> None:
-        self.path = cache_entry("features", [key, width], ".features")
-        self.record = np.dtype([("digest", "S16"), ("values", "<f4", (width,)), ("checksum", "<u4")])
+    def __init__(self, key: object, width: int, kind: str = "features", dtype: str = "<f4") -> None:
+        self.path = cache_entry(kind, [key, width], ".features")
+        self.record = np.dtype([("digest", "S16"), ("values", dtype, (width,)), ("checksum", "<u4")])
 
     def filled(self, digests: np.ndarray, needed: np.ndarray, compute: Compute) -> StoredRows:
         """The features of the samples in `needed`. `digests` has an entry for every sample."""

@@ -4,32 +4,31 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import cast, get_args
 
 import numpy as np
 
-from dgcli.core.devices import explaining_memory_errors, one_core_per_call, restoring_torch_state
+from dgcli.core.devices import explaining_memory_errors, restoring_torch_state
 from dgcli.core.errors import UserError
 from dgcli.core.files import digest_of, remove_partials, write_text
 from dgcli.core.log import say, warn
+from dgcli.core.names import choose, fold, readable
 from dgcli.core.ownership import check_outputs, writing_outputs
 from dgcli.core.paths import StrPath, as_paths
 from dgcli.data.texts import Corpus
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.splits import Splits, joined
 from dgcli.explain import figures, gallery, generator, quality
+from dgcli.explain.descriptions import describe, examine
+from dgcli.explain.narrator import Narration, Narrator, Writer
 from dgcli.explain.results import Description, Explanation, Locations, Quality, Summary
 from dgcli.explain.subjects import Subjects, evenly, from_dataset, from_files
 from dgcli.inference.model import TrainedModel
 from dgcli.inference.predict import image_files
-from dgcli.models.captioning.beam_search import BeamOptions, decode
 from dgcli.runs.folder import RunFolder, find_run
 from dgcli.runs.records import EXPLANATION_FORMAT
-
-DEFAULT_DECODING = BeamOptions(beam=5, block_repeats=True, rerank=0.1, guidance=2.0)
-"""Chosen on source validation images; see docs/explanations.md."""
 
 _MOST_TRAINING_IMAGES = 8000
 _TSNE_POINTS = 600
@@ -45,6 +44,8 @@ def explain_run(
     *,
     limit: int | None = None,
     cards: int = 60,
+    against: str | None = None,
+    sentences: str | None = None,
     beam: int | None = None,
     block_repeats: bool | None = None,
     rerank: float | None = None,
@@ -60,25 +61,34 @@ def explain_run(
     for flag, weight in (("--rerank", rerank), ("--guidance", guidance)):
         if weight is not None and not 0 <= weight < np.inf:
             raise UserError(f"{flag} must be 0 or more, not {weight}.")
+    asked = {"beam": beam, "block_repeats": block_repeats, "rerank": rerank, "guidance": guidance}
+    decoding = {name: value for name, value in asked.items() if value is not None}
+    writer = cast(Writer, choose(sentences, get_args(Writer), "value for --sentences")) if sentences else None
+    if writer == "claims" and decoding:
+        flag = next(iter(decoding)).replace("_", "-")
+        raise UserError(f"--{flag} steers the generator, which --sentences claims does not use. Leave one of them out.")
     files = image_files(as_paths(paths))
     # A run's own folder is dgcli's; any other may hold the user's files.
     names = _PAGES if files else (*_PAGES, *_FIGURES_AND_SUMMARY)
     outputs = [out / name for name in names] if out and out.resolve() != run.explanation_file.parent.resolve() else []
     check_outputs(outputs)
     model = TrainedModel(run, device)
-    asked: dict[str, Any] = {"beam": beam, "block_repeats": block_repeats, "rerank": rerank, "guidance": guidance}
-    # The paper's own generator is decoded as the paper does it.
-    as_in_paper = model.network.explainer and not run.record.typed_settings().refit_generator
-    decoding = replace(
-        BeamOptions() if as_in_paper else DEFAULT_DECODING, **{k: v for k, v in asked.items() if v is not None}
-    )
+    rival = None if against is None else _class_number(against, model.spec.classes)
     with _claimed_if_writable(run, out) as writable, writing_outputs(outputs), explaining_memory_errors():
-        work = _Explanation(model, decoding, needs_dataset=not files, writable=writable)
+        work = _Explanation(model, writer, decoding, rival, needs_dataset=not files, writable=writable)
         if not files:
             return work.of_test_split(limit, cards, out or run.explanation_file.parent)
         files = [files[row] for row in evenly(len(files), limit)]
         mark = digest_of([str(file.absolute()) for file in files])[:8]
         return work.of_files(files, cards, out or run.explanation_file.parent / f"files-{mark}")
+
+
+def _class_number(name: str, classes: list[str]) -> int:
+    """By the dataset's name, or by the one that explanations show."""
+    shown = [fold(readable(own)) for own in classes]
+    if name not in classes and shown.count(fold(name)) == 1:
+        return shown.index(fold(name))
+    return classes.index(choose(name, classes, "class for --against"))
 
 
 @contextmanager
@@ -95,17 +105,24 @@ def _claimed_if_writable(run: RunFolder, out: Path | None) -> Iterator[bool]:
 
 
 class _Explanation:
-    def __init__(self, model: TrainedModel, decoding: BeamOptions, *, needs_dataset: bool, writable: bool) -> None:
-        self.model, self.decoding, self.writable = model, decoding, writable
+    def __init__(
+        self,
+        model: TrainedModel,
+        writer: Writer | None,
+        decoding: dict[str, float],
+        against: int | None,
+        *,
+        needs_dataset: bool,
+        writable: bool,
+    ) -> None:
+        self.model, self.against = model, against
         self.data: tuple[Dataset, Splits] | None = None
         try:
             self.data = model.own_data()
         except UserError as error:
             if needs_dataset:
                 raise
-            warn(
-                f"{error} Without it there are no nearest images, and sentences only if a generator was fitted before."
-            )
+            warn(f"{error} Without it there are no nearest images, and sentences only if they were learnt before.")
         self.training: Subjects | None = None
         self.corpus = Corpus({})
         if self.data:
@@ -113,23 +130,24 @@ class _Explanation:
             train = train[evenly(len(train), _MOST_TRAINING_IMAGES)]
             self.training = from_dataset(model, dataset, train, "Reading training images")
             self.corpus = generator.training_corpus(dataset, train)
+        self.narrator = Narrator(model, self.training, self.corpus, writer, decoding, writable=writable)
 
-    @one_core_per_call()  # an LSTM's steps are too small to share out
-    def sentences(self, subjects: Subjects) -> list[str] | None:
-        model = self.model
-        explainer = generator.stored_generator(model)
-        if explainer is None and self.training and self.corpus.sentences:
-            explainer = generator.fit_and_store(model, self.corpus, self.training, store=self.writable)
-        if explainer is None:
-            say("No sentences: they are learnt from captions, which `dgcli prepare --captions` adds.")
-            return None
-        return decode(explainer, subjects.features.to(model.device), subjects.predicted.to(model.device), self.decoding)
+    def _describe(self, subjects: Subjects, cards: int) -> tuple[Narration, list[Description], list[gallery.Card]]:
+        model, narrator = self.model, self.narrator
+        narration = narrator.narrate(subjects)
+        examined = examine(model, subjects, narration, gallery.rows_to_show(subjects, cards), self.against)
+        described = describe(model, subjects, narration, examined, as_in_gvrt=narrator.as_in_paper)
+        return (
+            narration,
+            described,
+            gallery.make_cards(model, narrator.patches, subjects, described, examined, self.training),
+        )
 
     def of_files(self, files: list[Path], cards: int, folder: Path) -> Explanation:
         subjects = from_files(self.model, files)
-        described = gallery.describe(self.model, subjects, self.sentences(subjects))
-        summary: Summary = {"images": len(described), "domains": [], **quality.UNSCORED}
-        self._write_pages(folder, subjects, described, cards, summary, {})
+        narration, described, made = self._describe(subjects, cards)
+        summary: Summary = {"images": len(described), "domains": [], "sentences": narration.writer, **quality.UNSCORED}
+        self._write_pages(folder, described, made, summary, {})
         read = set(subjects.paths)
         unreadable = [str(file) for file in files if file not in read]
         return {**self._files(folder), **summary, "explanations": described, "unreadable": unreadable}
@@ -143,45 +161,50 @@ class _Explanation:
         split = "test" if splits.test else "validation"
         say(f"Explaining {len(indices):,} {split} images of {', '.join(parts)}")
         subjects = from_dataset(self.model, dataset, indices, "Reading images")
-        sentences = self.sentences(subjects)
-        described = gallery.describe(self.model, subjects, sentences)
+        narration, described, made = self._describe(subjects, cards)
+        decoding = asdict(self.narrator.decoding)
         summary: Summary = {
             "images": len(indices),
             "domains": list(parts),
             "split": split,
             "limit": limit if len(indices) < len(everything) else None,
             "accuracy": float(np.mean(subjects.predicted.numpy() == subjects.labels)),
-            "decoding": asdict(self.decoding),
-            **self._quality(dataset, indices, sentences),
+            "sentences": narration.writer,
+            "decoding": dict.fromkeys(decoding) if narration.writer == "claims" else decoding,
+            **self._quality(dataset, indices, subjects.predicted.tolist(), narration.sentences),
         }
         summary_file = folder / self.model.run.explanation_file.name
         summary_file.unlink(missing_ok=True)  # written last, it vouches for the files beside it
-        made = self._write_pages(folder, subjects, described, cards, summary, self._draw_figures(folder, subjects))
+        self._write_pages(folder, described, made, summary, self._draw_figures(folder, subjects))
+        shown = [made[row] for row in evenly(len(made), _SAMPLES)]
         samples = [
             {
-                "image": card["image"],
-                "label": card["label"],
-                "prediction": card["prediction"],
-                "sentence": card["sentence"],
+                "image": c.image,
+                "label": c.said["label"],
+                "prediction": c.said["prediction"],
+                "sentence": c.said["sentence"],
             }
-            for card in (made[row] for row in evenly(len(made), _SAMPLES))
+            for c in shown
         ]
         EXPLANATION_FORMAT.write(summary_file, {**summary, "samples": samples})
+        # Those whose reasons were tested, unless the gallery is shorter than this list.
+        examples = [card.said for card in made] if len(made) >= _SAMPLES else described
         return {
             **self._files(folder),
             **summary,
-            "explanations": [described[row] for row in evenly(len(described), _SAMPLES)],
+            "explanations": [examples[row] for row in evenly(len(examples), _SAMPLES)],
         }
 
-    def _quality(self, dataset: Dataset, indices: np.ndarray, sentences: list[str] | None) -> Quality:
+    def _quality(
+        self, dataset: Dataset, indices: np.ndarray, predicted: list[int], sentences: list[str] | None
+    ) -> Quality:
         # A class's own definition is no reference: the generator was trained to recite it.
         references = [dataset.captions_of(index) for index in indices]
         if not sentences or not any(references) or not self.corpus.sentences:
             return quality.UNSCORED
         say("Scoring the sentences")
         labels = np.asarray(dataset.samples.label)
-        judge = quality.Judge(self.corpus, labels)
-        return quality.measure(sentences, references, labels[indices].tolist(), self.corpus, judge)
+        return quality.measure(sentences, references, labels[indices].tolist(), predicted, self.corpus, labels)
 
     def _draw_figures(self, folder: Path, subjects: Subjects) -> dict[str, Path]:
         drawn, groups = {}, [group for group in (self.training, subjects) if group]
@@ -209,13 +232,11 @@ class _Explanation:
     def _write_pages(
         self,
         folder: Path,
-        subjects: Subjects,
         described: list[Description],
-        cards: int,
+        made: list[gallery.Card],
         summary: Summary,
         drawn: dict[str, Path],
-    ) -> list[gallery.Card]:
-        made = gallery.make_cards(self.model, subjects, described, evenly(len(described), cards), self.training)
+    ) -> None:
         for name in (*_PAGES, *_FIGURES_AND_SUMMARY):
             remove_partials(folder, name)
         gallery.write_gallery(folder / "gallery.html", self.model, made, self.training, summary, drawn)
@@ -225,11 +246,12 @@ class _Explanation:
                 "caption": item["sentence"],
                 "prediction": item["prediction"],
                 "label": item["label"],
+                "claims": item["claims"],
+                "because": item["because"],
             }
             for item in described
         ]
         write_text(folder / "captions.json", json.dumps(results, indent=1))
-        return made
 
     def _files(self, folder: Path) -> Locations:
         run = str(self.model.run.path)

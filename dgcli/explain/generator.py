@@ -61,9 +61,12 @@ def stored_generator(model: TrainedModel) -> Explainer | None:
     return explainer.to(model.device)
 
 
+def fate(stored: bool) -> str:
+    return "it is kept with the run" if stored else "the run is read-only, so it is not kept"
+
+
 def fit_and_store(model: TrainedModel, corpus: Corpus, training: Subjects, *, store: bool) -> Explainer:
-    fate = "it is kept with the run" if store else "the run is read-only, so it is not kept"
-    say(f"Fitting a sentence generator on {len(corpus.sentences):,} training sentences; {fate}")
+    say(f"Fitting a sentence generator on {len(corpus.sentences):,} training sentences; {fate(store)}")
     fitting = Fitting()
     explainer = fit(corpus, training, model.run.record.seed, fitting, model.device)
     description = {"words": explainer.vocabulary.words, "fitting": asdict(fitting)}

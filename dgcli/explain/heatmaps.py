@@ -18,6 +18,11 @@ class GradCam:
 
     def __call__(self, pixels: Tensor, classes: Tensor) -> Tensor | None:
         """N x S x S values of 0 to 1, or None for a backbone with no layer that keeps positions."""
+        maps = self.with_contrasts(pixels, classes)
+        return None if maps is None else maps[0]
+
+    def with_contrasts(self, pixels: Tensor, classes: Tensor, *rivals: Tensor) -> list[Tensor] | None:
+        """The maps of the classes against the mean of all, and then against each of `rivals`."""
         modules = [layer.module for layer in self.layers if layer.module is not None]
         if len(modules) < len(self.layers):
             return None
@@ -30,8 +35,12 @@ class GradCam:
         with torch.enable_grad(), hooked(modules, start_graph):
             logits = self.predictor.logits(self.predictor.features(pixels))
             # Against the mean logit: adding one vector to every class's weights changes no decision, so must not show.
-            evidence = logits.gather(1, classes[:, None]).sum() - logits.mean(1).sum()
-        gradients = torch.autograd.grad(evidence, activations)
+            others = [logits.mean(1), *(logits.gather(1, rival[:, None]) for rival in rivals)]
+            leads = [logits.gather(1, classes[:, None]).sum() - other.sum() for other in others]
+        return [self._heat(lead, activations, pixels) for lead in leads]
+
+    def _heat(self, lead: Tensor, activations: list[Tensor], pixels: Tensor) -> Tensor:
+        gradients = torch.autograd.grad(lead, activations, retain_graph=True)
         maps = [
             layer.weigh(values.detach().float(), gradient.float())[: len(pixels)]
             for layer, values, gradient in zip(self.layers, activations, gradients, strict=True)

@@ -1,13 +1,17 @@
-"""How good the sentences are. Caption metrics reward a bland sentence, so each score comes with three checks."""
+"""How good the sentences are. Caption metrics reward a bland sentence, so each score comes with checks."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 
+from dgcli.core.seeds import seeded_rng
 from dgcli.data.texts import Corpus, words_of
+from dgcli.explain.claims.consensus import Consensus
+from dgcli.explain.claims.grammar import tokens_of
 from dgcli.explain.results import Quality
 from dgcli.scoring.metrics import score_sentences
 
@@ -16,6 +20,8 @@ _MOST_JUDGE_WEIGHTS = 4_000_000
 
 UNSCORED = Quality(
     scores=None,
+    class_baseline=None,
+    swapped=None,
     constant_sentence=None,
     constant_baseline=None,
     distinct=None,
@@ -54,28 +60,53 @@ def commonest_sentence(corpus: Corpus) -> str:
     return counts.most_common(1)[0][0]
 
 
+def class_captions(corpus: Corpus, labels: np.ndarray) -> dict[int, str]:
+    """For each class, the training caption with the highest mean CIDEr-D against its others."""
+    captions = {index: [corpus.sentences[number] for number in numbers] for index, numbers in corpus.choices.items()}
+    consensus = Consensus([[tokens_of(caption) for caption in own] for own in captions.values()])
+    classes, every = labels[list(captions)][consensus.image_of], list(chain(*captions.values()))
+    return {c: every[consensus.most_central(np.flatnonzero(classes == c))].lower() for c in np.unique(classes).tolist()}
+
+
+def swapped_rows(rows: Sequence[int], predicted: Sequence[int]) -> dict[int, int]:
+    """For each row, another with the same predicted class, if there is one."""
+    alike: dict[int, list[int]] = defaultdict(list)
+    for row in seeded_rng(0, "swapped").permutation(rows).tolist():
+        alike[predicted[row]].append(row)
+    return {row: group[position - 1] for group in alike.values() for position, row in enumerate(group)}
+
+
 def measure(
     sentences: Sequence[str],
     references: Sequence[Sequence[str]],
     labels: Sequence[int],
+    predicted: Sequence[int],
     corpus: Corpus,
-    judge: Judge,
+    dataset_labels: np.ndarray,
     *,
     meteor: bool = True,
 ) -> Quality:
-    """The three sequences have one entry per image; those without references are left out."""
+    """The four sequences have one entry per image; those without references are left out."""
     rows = [row for row, captions in enumerate(references) if captions]
     if not rows:
         return UNSCORED
-    constant = commonest_sentence(corpus)
-    ours, baseline = score_sentences(
-        [{str(row): sentences[row] for row in rows}, {str(row): constant for row in rows}],
+    constant, of_class = commonest_sentence(corpus), class_captions(corpus, dataset_labels)
+    other, judge = swapped_rows(rows, predicted), Judge(corpus, dataset_labels)
+    ours, by_class, swapped, baseline = score_sentences(
+        [
+            {str(row): sentences[row] for row in rows},
+            {str(row): of_class.get(predicted[row], constant) for row in rows},
+            {str(row): sentences[other[row]] for row in rows},
+            {str(row): constant for row in rows},
+        ],
         {str(row): _as_the_authors_keep(references[row]) for row in rows},
         meteor=meteor,
     )
     human = [(caption, labels[row]) for row in rows for caption in references[row]]
     return {
         "scores": ours,
+        "class_baseline": by_class,
+        "swapped": swapped,
         "constant_sentence": constant,
         "constant_baseline": baseline,
         "distinct": len({sentences[row] for row in rows}) / len(rows),

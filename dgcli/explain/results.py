@@ -5,12 +5,44 @@ from typing import NotRequired, TypedDict
 from dgcli.inference.predict import Guess
 
 
+class Place(TypedDict):
+    """In fractions of the original image's width and height."""
+
+    x: float
+    y: float
+
+
+class Claim(Place):
+    phrase: str
+    confidence: float
+    reason: bool | None
+    """Whether it carried the decision; None where that was not tested."""
+
+
+class Region(Place):
+    phrase: str | None
+    fall: float
+    """Of the lead, when this region is hidden."""
+    elsewhere: float
+    """The mean fall for the other regions."""
+    reason: bool
+
+
+class Because(TypedDict):
+    rival: str
+    lead: float
+    regions: list[Region]
+    """All that were hidden, the largest fall first."""
+
+
 class Description(TypedDict):
     path: str
     label: str | None
     prediction: str
     top: list[Guess]
     sentence: str | None
+    claims: list[Claim]
+    because: Because | None
     explanation: str
 
 
@@ -18,6 +50,8 @@ class Quality(TypedDict):
     """All None where there are no sentences, or no references for them."""
 
     scores: dict[str, float | None] | None
+    class_baseline: dict[str, float | None] | None
+    swapped: dict[str, float | None] | None
     constant_sentence: str | None
     constant_baseline: dict[str, float | None] | None
     distinct: float | None
@@ -33,7 +67,8 @@ class Summary(Quality):
     split: NotRequired[str]
     limit: NotRequired[int | None]
     accuracy: NotRequired[float]
-    decoding: NotRequired[dict[str, float]]
+    sentences: NotRequired[str | None]
+    decoding: NotRequired[dict[str, float | None]]
 
 
 class Locations(TypedDict):

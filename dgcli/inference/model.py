@@ -11,11 +11,13 @@ from torch import Tensor
 from dgcli.core.devices import choose_device, fastest_precision
 from dgcli.core.errors import UserError
 from dgcli.core.log import say
+from dgcli.core.runtime import Runtime
 from dgcli.data.loader import ImageInputs, Inputs
-from dgcli.data.transforms import TransformDraws
+from dgcli.data.transforms import Preprocessing, TransformDraws
 from dgcli.dataset.division import make_splits
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.splits import Splits
+from dgcli.models.backbones.joined import part_specs
 from dgcli.models.frozen import BACKBONE_FORMAT, FrozenBackbone
 from dgcli.models.predictor import Predictor
 from dgcli.models.saved import load_model
@@ -33,6 +35,9 @@ class TrainedModel:
             say(f"The run used {precision}, which this device lacks; it is computed in float32.")
             precision = "float32"
         self.precision = precision
+        self.runtimes: tuple[Runtime, ...] = self.spec.runtimes or ("torch",) * len(part_specs(self.spec.backbone))
+        if self.device.type != "cpu":
+            self.runtimes = ("torch",) * len(self.runtimes)
         self.network.place(self.device, precision)
         self.backbone = (
             FrozenBackbone.of_run(run.backbone_file, self.spec.backbone, self.device, precision)
@@ -48,8 +53,11 @@ class TrainedModel:
         fraction = record.typed_settings().holdout_fraction
         return dataset, make_splits(dataset, record.sources, record.targets, record.trial, fraction)
 
+    def preprocessing_for(self, dataset: Dataset) -> Preprocessing:
+        return replace(self.spec.preprocessing, scale=self.spec.preprocessing.scale or dataset.scale)
+
     def dataset_inputs(self, dataset: Dataset, needed: np.ndarray) -> Inputs:
-        preprocessing = replace(self.spec.preprocessing, scale=self.spec.preprocessing.scale or dataset.scale)
+        preprocessing = self.preprocessing_for(dataset)
         if self.backbone:
             return self.backbone.features(dataset, preprocessing, needed, runtime=self.spec.runtimes or "torch")
         return ImageInputs(dataset.image_path, dataset.decoding, preprocessing, self.device)

@@ -7,14 +7,15 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dgcli.core.devices import autocast, one_core_per_call
 from dgcli.core.errors import DgcliError
 from dgcli.core.files import digest_of
+from dgcli.core.log import warn
 from dgcli.core.process import usable_cores
 from dgcli.core.progress import long_work
-from dgcli.core.runtime import Runtime
+from dgcli.core.runtime import Runtime, Unsupported
 from dgcli.core.threads import in_threads
 from dgcli.data.cache import PIECE_IMAGES, image_pieces, in_batches
 from dgcli.data.feature_cache import FeatureCache, StoredRows
@@ -22,7 +23,7 @@ from dgcli.data.loader import ImageInputs
 from dgcli.data.transforms import Preprocessing
 from dgcli.dataset.fingerprint import image_digests, unedited
 from dgcli.dataset.manifest import Dataset
-from dgcli.models.backbones.base import Backbone, BackboneSpec
+from dgcli.models.backbones.base import BackboneSpec
 from dgcli.models.converted import compiled_backbone
 
 _MOST_THREADS = 32
@@ -31,16 +32,22 @@ _STEADY_BATCH = 4
 _OPENVINO_BATCH = 4
 
 
+def network_identity(spec: BackboneSpec, digest: str) -> str:
+    return digest_of([digest, spec.library, spec.config])
+
+
 @dataclass
 class Extraction:
     spec: BackboneSpec
     digest: str
-    load: Callable[[], Backbone]
+    load: Callable[[], nn.Module]
     dataset: Dataset
     preprocessing: Preprocessing
     device: torch.device
     precision: str
     workers: int | None
+    kind: str = "features"
+    dtype: str = "<f4"
 
     def cached(self, needed: np.ndarray, runtime: Runtime) -> StoredRows:
         """Raises `Unsupported` if OpenVINO is needed and cannot run this network."""
@@ -48,13 +55,22 @@ class Extraction:
         keys = digests.copy()
         for index in np.flatnonzero((sizes > 0) & (sizes < _STEADY_BATCH)):
             keys[index] = hashlib.sha256(b"%d%b" % (sizes[index], digests[index])).digest()[:16]
+        return self.cache(runtime).filled(keys, needed, lambda missing: self._compute(missing, digests, sizes, runtime))
+
+    def cached_or_in_torch(self, needed: np.ndarray, runtime: Runtime) -> tuple[StoredRows, Runtime]:
+        try:
+            return self.cached(needed, runtime), runtime
+        except Unsupported as reason:
+            warn(f"PyTorch computes the {self.kind} of {self.spec.name}, more slowly, because {reason}.")
+            return self.cached(needed, "torch"), "torch"
+
+    def cache(self, runtime: Runtime) -> FeatureCache:
         how = [self.dataset.decoding, asdict(self.preprocessing), self.precision, self.device.type, runtime]
-        cache = FeatureCache([self._network, *how], self.spec.features)
-        return cache.filled(keys, needed, lambda missing: self._compute(missing, digests, sizes, runtime))
+        return FeatureCache([self._network, *how], self.spec.features, self.kind, self.dtype)
 
     @cached_property
     def _network(self) -> str:
-        return digest_of([self.digest, self.spec.library, self.spec.config])
+        return network_identity(self.spec, self.digest)
 
     def _batch_sizes(self, runtime: Runtime) -> np.ndarray:
         """The size to which each image's batch is padded, so that what else is missing changes no bit of its features.
@@ -98,7 +114,7 @@ class Extraction:
         with one_core_per_call():
             network = self._in_openvino(threads) if runtime == "openvino" else self._in_torch()
             with long_work(
-                f"Extracting features with {self.spec.name}", "image", len(missing), workers=threads
+                f"Extracting {self.kind} with {self.spec.name}", "image", len(missing), workers=threads
             ) as meter:
                 for rows, features in in_threads(extract, batches, threads) if on_cpu else map(extract, batches):
                     yield rows, features

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,8 @@ from dgcli.core.errors import UserError
 from dgcli.core.files import digest_of, locked, remove_partials, replacing
 from dgcli.core.log import warn
 from dgcli.core.ownership import cache_entry
-from dgcli.core.runtime import PRECISIONS, Runtime, RuntimeSetting, Unsupported
+from dgcli.core.runtime import PRECISIONS, Runtime, RuntimeSetting
+from dgcli.data.augment import from_bytes
 from dgcli.data.feature_cache import StoredRows
 from dgcli.data.loader import FeatureInputs
 from dgcli.data.transforms import Preprocessing
@@ -26,7 +27,8 @@ from dgcli.models.backbone_names import JOIN, backbone_parts
 from dgcli.models.backbones import identity_of, load_backbone, rebuild_backbone
 from dgcli.models.backbones.base import Backbone, BackboneSpec
 from dgcli.models.backbones.joined import JoinedBackbone, join_features, joined_spec, part_specs
-from dgcli.models.extraction import Extraction
+from dgcli.models.converted import compiled_backbone
+from dgcli.models.extraction import Extraction, network_identity
 from dgcli.models.tensors import read_description, read_weights, write_weights
 
 BACKBONE_FORMAT = Format("dgcli-backbone", 1, "Restore it from a copy, or delete the run's folder and train again.")
@@ -106,14 +108,24 @@ class FrozenBackbone:
             extraction = Extraction(
                 part.spec, part.digest, part.load, dataset, own, self.device, self.precision, workers
             )
-            chosen = self._choose_runtime(setting, part, dataset)
-            try:
-                rows.append(extraction.cached(needed, chosen))
-            except Unsupported as reason:
-                warn(f"PyTorch computes the features of {part.spec.name}, more slowly, because {reason}.")
-                rows.append(extraction.cached(needed, chosen := "torch"))
+            stored, chosen = extraction.cached_or_in_torch(needed, self._choose_runtime(setting, part, dataset))
+            rows.append(stored)
             self.runtimes.append(chosen)
         return FeatureInputs(rows[0] if len(rows) == 1 else _JoinedRows(rows), self.device)
+
+    def in_openvino(self, preprocessing: Preprocessing, threads: int) -> Callable[[Tensor], Tensor]:
+        """From one image's bytes to its features, for `threads` threads at once. Raises `Unsupported`."""
+
+        def compiled(part: StoredBackbone) -> Callable[[Tensor], Tensor]:
+            own, identity = (
+                replace(preprocessing, mean=part.spec.mean, std=part.spec.std),
+                network_identity(part.spec, part.digest),
+            )
+            network = compiled_backbone(part.spec.name, identity, part.load, own.size, self.precision, threads)
+            return lambda pixels: network(from_bytes(pixels, own))
+
+        parts = [compiled(part) for part in self.parts]
+        return parts[0] if len(parts) == 1 else lambda pixels: join_features([part(pixels) for part in parts])
 
     def _choose_runtime(self, setting: str, part: StoredBackbone, dataset: Dataset) -> Runtime:
         """By the dataset's size and not by what is missing from the cache, which must not change a result."""

@@ -125,7 +125,7 @@ class Network(nn.Module):
         if adapting and len(inputs) == 1:  # batch norm refuses a lone value, and a copy has the same statistics
             return self.features(torch.cat([inputs, inputs]))[:1]
         with autocast(inputs.device, self.precision), self._batch_statistics() if adapting else nullcontext():
-            features = self.featurizer(self._with_context(inputs))
+            features = self.featurizer(self.with_context(inputs))
         features = features.to(self.classifier.weight.dtype)
         if self.architecture.unit_features and self.architecture.members == 1:
             features = F.normalize(features)
@@ -147,7 +147,7 @@ class Network(nn.Module):
         """C x D: what each feature adds to each logit."""
         return self.classifier.weight[:, : self.architecture.features]
 
-    def _with_context(self, images: Tensor) -> Tensor:
+    def with_context(self, images: Tensor) -> Tensor:
         if self.context is None:
             return images
         support = self.architecture.support or len(images)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dgcli.core.devices import autocast
-from dgcli.data.augment import normalize
+from dgcli.data.augment import from_bytes
 from dgcli.data.transforms import Preprocessing
 from dgcli.models.backbones.base import Backbone
 from dgcli.models.network import Network
@@ -36,7 +36,7 @@ class Predictor(nn.Module):
 
     def features(self, pixels: Tensor) -> Tensor:
         """What the head sees."""
-        inputs = normalize(pixels.permute(0, 3, 1, 2).float().contiguous() / 255, self.preprocessing)
+        inputs = from_bytes(pixels, self.preprocessing)
         if self.frozen is not None:
             with autocast(inputs.device, self.precision):
                 inputs = self.frozen(inputs).float()

@@ -61,6 +61,10 @@ class RunFolder:
         return self.path / "generator.safetensors"
 
     @property
+    def claims_file(self) -> Path:
+        return self.path / "claims.safetensors"
+
+    @property
     def seen_file(self) -> Path:
         return self.path / "seen.npy"
 
@@ -125,8 +129,8 @@ class RunFolder:
 
     def drop_weights(self) -> None:
         """Free the disk of a finished run; its results stay."""
-        later_parts = self.path.glob("backbone-[0-9].safetensors")
-        for file in (self.model_file, self.backbone_file, self.generator_file, self.seen_file, *later_parts):
+        others = (*self.path.glob("backbone-[0-9].safetensors"), self.claims_file)
+        for file in (self.model_file, self.backbone_file, self.generator_file, self.seen_file, *others):
             file.unlink(missing_ok=True)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 ORDERS = (1, 2, 3, 4)
-_LENGTH_SIGMA = 6.0
+LENGTH_SIGMA = 6.0
 _RECALL_WEIGHT = 1.2**2
 
 
@@ -80,7 +80,7 @@ class _References:
             similarity += clipped / np.where(norms > 0, norms, 1)
         # pycocoevalcap measures length in word pairs, which differs for an empty sentence.
         gap = np.maximum(lengths[self.image_of], 1) - np.maximum(self.lengths, 1)
-        similarity *= np.exp(-(gap**2) / (2 * _LENGTH_SIGMA**2)) * 10 / len(ORDERS)
+        similarity *= np.exp(-(gap**2) / (2 * LENGTH_SIGMA**2)) * 10 / len(ORDERS)
         return float(np.mean(np.bincount(self.image_of, similarity) / self.per_image))
 
 

@@ -24,9 +24,12 @@ class Stored(TypedDict):
 
     domains: list[str]
     limit: NotRequired[int | None]
-    decoding: NotRequired[dict[str, float]]
+    sentences: NotRequired[str | None]
+    decoding: NotRequired[dict[str, float | None]]
     scores: dict[str, float | None] | None
     constant_baseline: dict[str, float | None] | None
+    class_baseline: NotRequired[dict[str, float | None] | None]
+    swapped: NotRequired[dict[str, float | None] | None]
     samples: NotRequired[list[Sample]]
 
 
@@ -41,9 +44,11 @@ class Explained(NamedTuple):
     targets: list[str]
     runs: int
     limit: int | None
-    decoding: dict[str, float]
-    """Where the report has sentences that were decoded in several ways, what sets these apart."""
+    decoding: dict[str, float | str]
+    """Where the report has sentences that were written in several ways, what sets these apart."""
     scores: dict[str, float | None]
+    class_baseline: dict[str, float | None]
+    swapped: dict[str, float | None]
     constant_baseline: dict[str, float | None]
     shares: dict[str, float | None]
 
@@ -58,14 +63,19 @@ def winning_entries(row: Row) -> list[Entry]:
 
 def explanations_of(rows: Sequence[Row], problems: list[Problem]) -> list[Explained]:
     scored = {row: [one for entry in winning_entries(row) if (one := _scored(entry, problems))] for row in rows}
-    decodings = [one.get("decoding", {}) for stored in scored.values() for one in stored]
-    varied = {name for decoding in decodings for name in decoding if decoding[name] != decodings[0].get(name)}
+    ways = [_way_written(one) for stored in scored.values() for one in stored]
+    varied = {name for way in ways for name in way if any(other.get(name, way[name]) != way[name] for other in ways)}
     # Scores on part of the test split are not mixed with those on all of it: CIDEr-D depends on the corpus.
     return [
         _averaged(row, same, varied)
         for row, stored in scored.items()
-        for same in grouped(stored, lambda one: canonical([one.get("limit"), one.get("decoding")]))
+        for same in grouped(stored, lambda one: canonical([one.get("limit"), _way_written(one)]))
     ]
+
+
+def _way_written(one: Stored) -> dict[str, float | str]:
+    decoding = {name: value for name, value in one.get("decoding", {}).items() if value is not None}
+    return {"sentences": one.get("sentences") or "generator", **decoding}
 
 
 def _scored(entry: Entry, problems: list[Problem]) -> Stored | None:
@@ -86,8 +96,10 @@ def _averaged(row: Row, stored: list[Stored], varied: set[str]) -> Explained:
         list(dict.fromkeys(domain for one in stored for domain in one["domains"])),
         len(stored),
         stored[0].get("limit"),
-        {name: value for name, value in stored[0].get("decoding", {}).items() if name in varied},
+        {name: value for name, value in _way_written(stored[0]).items() if name in varied},
         _means([one["scores"] or {} for one in stored], SCORES),
+        _means([one.get("class_baseline") or {} for one in stored], SCORES),
+        _means([one.get("swapped") or {} for one in stored], SCORES),
         _means([one["constant_baseline"] or {} for one in stored], SCORES),
         _means(stored, SHARES),
     )

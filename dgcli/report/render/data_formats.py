@@ -108,7 +108,8 @@ def _explained(report: Report, one: Explained) -> Json:
     paper = explanation_paper(report, one)
     published = paper and {"scores": paper.explanation, "comparable": not paper.reasons, "reasons": paper.reasons}
     scope = {"targets": one.targets, "n": one.runs, "limit": one.limit, "label": one.label}
-    scores = {"scores": one.scores, "constant_baseline": one.constant_baseline, **one.shares, "published": published}
+    checks = {"class_baseline": one.class_baseline, "swapped": one.swapped, "constant_baseline": one.constant_baseline}
+    scores = {"scores": one.scores, **checks, **one.shares, "published": published}
     return _names(one.row) | scope | scores
 
 
@@ -169,7 +170,8 @@ def _figures(report: Report, row: Row) -> Iterator[list[Any]]:
 
 
 def _explanation_figures(one: Explained) -> Iterator[list[Any]]:
-    constant = {f"constant_{name}": value for name, value in one.constant_baseline.items()}
+    checks = {"constant": one.constant_baseline, "class_baseline": one.class_baseline, "swapped": one.swapped}
+    baselines = {f"{check}_{name}": value for check, scores in checks.items() for name, value in scores.items()}
     shares = {name: None if share is None else 100 * share for name, share in one.shares.items()}
-    for name, value in (one.scores | constant | shares).items():
+    for name, value in (one.scores | baselines | shares).items():
         yield ["; ".join(one.targets), name, value, None, one.runs]

@@ -137,12 +137,22 @@ def _explanations(report: Report, explained: list[Explained]) -> Iterator[Sheet]
         scope = f"{targets} ({one.limit:,} images)" if one.limit else targets
         shares = [figure(None if share is None else 100 * share) for share in one.shares.values()]
         lines.append([one.label, one.row.setup.preset, scope, *_scores(one.scores), *shares[:2], str(one.runs)])
-        lines.append(["  most frequent caption", "", "", *_scores(one.constant_baseline), EMPTY, EMPTY, ""])
+        checks = {
+            "class baseline": one.class_baseline,
+            "swapped": one.swapped,
+            "most frequent caption": one.constant_baseline,
+        }
+        lines += [[f"  {name}", "", "", *_scores(scores), EMPTY, EMPTY, ""] for name, scores in checks.items()]
         lines.append(["  reference captions", "", "", *_scores({}), EMPTY, shares[2], ""])
         if paper := explanation_paper(report, one):
             source = f"  GVRT paper, Table 4; comparable: {reasons.verdict(paper.reasons)}"
             lines.append([source, "", "", *_scores(paper.explanation or {}), EMPTY, EMPTY, ""])
     notes = ["Distinct: share of different sentences. Class: accuracy from the sentence alone. Means over n runs."]
+    notes.append(
+        "Class baseline: one caption for each predicted class. Swapped: another image's sentence in that class."
+    )
+    if any(one.swapped["CIDEr-D"] is None for one in explained):
+        notes.append("Where those two are missing, run `dgcli explain` again.")
     if any(one.scores["METEOR"] is None for one in explained):
         notes.append("METEOR needs Java when `dgcli explain` runs.")
     if report.selection != "training-domain":

@@ -1,0 +1,91 @@
+"""Testing what carried a decision: regions of one size are hidden in turn, and the class's lead is measured again."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dgcli.core.devices import one_core_per_call
+from dgcli.core.process import usable_cores
+from dgcli.core.runtime import Unsupported
+from dgcli.core.threads import in_threads
+from dgcli.explain.patches import CENTRES
+from dgcli.inference.model import TrainedModel
+
+RADIUS = 0.12
+"""Of a region, as a share of the side of what the model sees."""
+
+_REGIONS, _FEWEST_OTHERS = 6, 3
+_LEAST_RATIO, _LEAST_SHARE, _LEAST_FALL = 2.0, 0.05, 0.1
+_APART = 1.5 * RADIUS
+_MOST_THREADS = 16
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What hiding one region did."""
+
+    x: float
+    y: float
+    fall: float
+    elsewhere: float
+    """The mean fall for the regions that do not overlap it."""
+    decisive: bool
+
+
+def regions_to_try(claimed: Tensor, contrast: Tensor, on_object: Tensor) -> Tensor:
+    """The claims' points, then the two likeliest to tell the classes apart, then others on the object.
+
+    `contrast` and `on_object` have a value for each patch.
+    """
+    points = claimed
+    for number in range(max(_FEWEST_OTHERS, _REGIONS - len(claimed))):
+        worth = (contrast if number < 2 else on_object) - 1e-3 * (CENTRES - 0.5).norm(dim=1)
+        # The strongest evidence is tried even beside a claim, whose region may only graze it.
+        taken = (torch.cdist(CENTRES, points) < (_APART if number else RADIUS / 2)).any(1)
+        points = torch.cat([points, CENTRES[worth.masked_fill(taken, -1).argmax(), None]])
+    return points
+
+
+def hidden(pixels: Tensor, points: Tensor) -> Tensor:
+    """One S x S x 3 image for each point, with a soft disc of the image's mean colour there."""
+    places = (torch.arange(len(pixels)) + 0.5) / len(pixels)
+    distances = torch.hypot(places - points[:, 0, None, None], places[:, None] - points[:, 1, None, None])
+    cover = (0.5 + 4 * (1 - distances / RADIUS)).clamp(0, 1)[..., None]
+    return torch.lerp(pixels.float(), pixels.float().mean((0, 1)), cover).round().byte()
+
+
+def judge(points: Tensor, lead: float, falls: Tensor) -> list[Trial]:
+    apart = torch.cdist(points, points) >= RADIUS
+    elsewhere = (falls * apart).sum(1) / apart.sum(1).clamp(min=1)
+    decisive = falls >= (_LEAST_RATIO * elsewhere).clamp(min=max(_LEAST_SHARE * abs(lead), _LEAST_FALL))
+    rows = zip(points.tolist(), falls.tolist(), elsewhere.tolist(), decisive.tolist(), strict=True)
+    return [Trial(x, y, *measured) for (x, y), *measured in rows]
+
+
+class Hider:
+    def __init__(self, model: TrainedModel) -> None:
+        self.model = model
+        self._features = self._in_openvino() or (lambda pixels: model.predictor.features(pixels.to(model.device)))
+
+    def _in_openvino(self) -> Callable[[Tensor], Tensor] | None:
+        model, threads = self.model, min(usable_cores(), _MOST_THREADS)
+        if not model.backbone or set(model.runtimes) != {"openvino"}:
+            return None
+        with suppress(Unsupported):  # PyTorch measures the same, more slowly
+            backbone = model.backbone.in_openvino(model.spec.preprocessing, threads)
+
+            def features(pixels: Tensor) -> Tensor:
+                with one_core_per_call():
+                    return model.network.features(torch.cat(list(in_threads(backbone, pixels.split(1), threads))))
+
+            return features
+        return None
+
+    @torch.no_grad()
+    def trials(self, pixels: Tensor, points: Tensor, chosen: int, rival: int) -> list[Trial]:
+        logits = self.model.network.logits(self._features(torch.cat([pixels[None], hidden(pixels, points)]))).cpu()
+        leads = logits[:, chosen] - logits[:, rival]
+        return judge(points, float(leads[0]), leads[0] - leads[1:])

@@ -1,0 +1,114 @@
+"""Learning where each part is from captions alone.
+
+Each part attends to patches by their features. Its modifiers must then be named from the raw colour and texture of
+those patches, by one namer that all parts share. Features would give the class away from anywhere; pixels do so only
+at the right place.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dgcli.explain.claims.phrases import Mentions
+from dgcli.explain.patches import CENTRES, SIDE, Patches
+
+_NEARNESS = torch.exp(-(torch.cdist(CENTRES, CENTRES) * SIDE).square() / 2)
+
+
+@dataclass(frozen=True)
+class LocatorFitting:
+    """Chosen on source validation images; see docs/explanations.md."""
+
+    steps: int = 300
+    batch: int = 32
+    lr: float = 0.03
+    decay: float = 0.02
+    dropout: float = 0.1
+    presence: float = 0.3
+    """The weight of telling from a part's best patches whether captions name it at all."""
+    repulsion: float = 0.3
+    """The weight of keeping apart parts that one caption names together."""
+
+
+class Locator(nn.Module):
+    def __init__(self, features: int, looks: int, parts: int, modifiers: int) -> None:
+        super().__init__()
+        self.queries = nn.Parameter(torch.zeros(parts, features))
+        self.namer = nn.Parameter(torch.zeros(looks, modifiers))
+        self.namer_bias = nn.Parameter(torch.zeros(modifiers))
+        # What is not read from pixels, such as "long", is drawn from each part's usual modifiers.
+        self.usual = nn.Parameter(torch.zeros(parts, modifiers))
+        self.read_share = nn.Parameter(torch.zeros(parts, 1))
+        self.presence_bias = nn.Parameter(torch.zeros(parts))
+
+    @classmethod
+    def of(cls, weights: dict[str, Tensor]) -> "Locator":
+        (parts, features), (looks, modifiers) = weights["queries"].shape, weights["namer"].shape
+        locator = cls(features, looks, parts, modifiers)
+        locator.load_state_dict(weights)
+        return locator.requires_grad_(False)
+
+    def attend(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Images x parts x patches, and for each part how well its best patches match."""
+        logits = self.queries @ features.mT
+        attention = logits.softmax(2)
+        return attention, logits.amax(2) - attention.amax(2).log() - np.log(SIDE**2)
+
+    def name(self, attention: Tensor, looks: Tensor) -> Tensor:
+        """Images x parts x modifiers, as the attended pixels suggest."""
+        return attention @ (looks @ (3 * self.namer) + self.namer_bias).softmax(2)
+
+    def log_likelihood(self, attention: Tensor, looks: Tensor) -> Tensor:
+        mixed = torch.lerp(self.usual.softmax(1), self.name(attention, looks), self.read_share.sigmoid())
+        return (mixed + 1e-5).log()
+
+
+def shares_of(mentions: Mentions) -> Tensor:
+    """How the captions divide a part among modifiers. An image that more captions describe counts for more."""
+    said = torch.from_numpy(mentions.said)
+    return said / said.sum(2, keepdim=True).clamp(min=1).sqrt()
+
+
+def fit_locator(
+    patches: Patches, mentions: Mentions, rows: np.ndarray, fitting: LocatorFitting, rng: np.random.Generator
+) -> Locator:
+    shares, named = shares_of(mentions), torch.from_numpy(mentions.named).float()
+    locator = Locator(patches.features.shape[2], patches.looks.shape[2], *shares.shape[1:])
+    usual = shares[rows].sum(0)
+    mass = usual.sum(1) / len(rows)
+    weights = (mass * mass.mean()).clamp(min=1e-4).rsqrt()  # rare parts are not drowned by common ones
+    apart = torch.from_numpy(mentions.together).clamp(max=1).fill_diagonal_(0) * (mass / mass.max().clamp(min=1e-4))
+    with torch.no_grad():
+        locator.usual += (usual + 0.1).log()
+        locator.namer_bias += (usual.sum(0) + 0.1).log()
+        locator.presence_bias += named[rows].mean(0).logit(0.01)
+    others = [parameter for parameter in locator.parameters() if parameter is not locator.queries]
+    optimizer = torch.optim.Adam([{"params": [locator.queries]}, {"params": others}], betas=(0.9, 0.98), fused=True)
+    for step in range(fitting.steps):
+        rate = fitting.lr * min(1, 2 - 2 * step / fitting.steps)
+        optimizer.param_groups[0]["lr"], optimizer.param_groups[1]["lr"] = rate, 2 * rate
+        batch = rng.choice(rows, min(fitting.batch, len(rows)), replace=False)
+        features, looks = patches.features[batch].float(), patches.looks[batch].float()
+        kept = torch.from_numpy(rng.random((len(batch), 1, features.shape[2])) >= fitting.dropout)
+        attention, strength = locator.attend(features * kept)
+        naming = -(shares[batch] * locator.log_likelihood(attention, looks)).sum(2).mean(0) * weights
+        presence = F.binary_cross_entropy_with_logits(strength + locator.presence_bias, named[batch], reduction="none")
+        unit = F.normalize(attention, dim=2)
+        overlap = (unit @ unit.detach().mT).mean(0) * apart
+        loss = naming + fitting.presence * presence.mean(0) + fitting.repulsion * overlap.mean(1)
+        (loss + fitting.decay * locator.queries.square().sum(1)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return locator.requires_grad_(False)
+
+
+def points_of(attention: Tensor) -> Tensor:
+    """The centre of each map's heaviest cluster, as x and y from 0 to 1. A mean would fall between two wings."""
+    point = CENTRES[(attention @ _NEARNESS).argmax(-1)]
+    for _ in range(2):
+        near = attention * torch.exp(-((point[..., None, :] - CENTRES) * SIDE).square().sum(-1) / 8)
+        point = near @ CENTRES / near.sum(-1, keepdim=True)
+    return point
