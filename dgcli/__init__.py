@@ -18,6 +18,10 @@ _MODULES = {
     "merge": "dgcli.training.merge",
     "evaluate": "dgcli.inference.evaluate",
     "predict": "dgcli.inference.predict",
+    "load": "dgcli.inference.predict",
+    "compare": "dgcli.inference.compare",
+    "export": "dgcli.inference.export",
+    "audit_dataset": "dgcli.audit.audit",
     "explain_run": "dgcli.explain.explain",
     "score_sentences": "dgcli.scoring.metrics",
     "Spec": "dgcli.sweep.spec",
@@ -32,11 +36,15 @@ __all__ = [*_MODULES]
 if TYPE_CHECKING:
     from builders.options import Options as Options
     from builders.prepare import prepare as prepare
+    from dgcli.audit.audit import audit_dataset as audit_dataset
     from dgcli.config.request import Request as Request
     from dgcli.core.errors import DgcliError as DgcliError
     from dgcli.core.errors import UserError as UserError
     from dgcli.explain.explain import explain_run as explain_run
+    from dgcli.inference.compare import compare as compare
     from dgcli.inference.evaluate import evaluate as evaluate
+    from dgcli.inference.export import export as export
+    from dgcli.inference.predict import load as load
     from dgcli.inference.predict import predict as predict
     from dgcli.report.analysis.tables import build_report as build_report
     from dgcli.report.render.formats import render_report as render_report

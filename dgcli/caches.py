@@ -12,6 +12,7 @@ from dgcli.core.paths import cache_dir
 
 CACHES = {
     "downloads": "Archives and style weights; a prepared dataset no longer needs them",
+    "checks": "Which images decoded without a fault",
     "backbones": "Frozen backbones; each run keeps its own copy",
     "converted": "Frozen backbones converted for OpenVINO",
     "features": "Features of frozen backbones",
@@ -19,6 +20,8 @@ CACHES = {
     "pilots": "What each pilot chose",
     "pixels": "Decoded images",
     "sentences": "Sentence embeddings",
+    "thumbnails": "Small grey pictures, by which near copies are found",
+    "copies": "The near copies in each dataset",
 }
 
 

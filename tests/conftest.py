@@ -8,6 +8,7 @@ from dgcli.core.log import keep_to_console
 
 # Tests run side by side, one to a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 # pytest gives the root logger handlers, and the tests read messages where a user does.
 keep_to_console()

@@ -9,14 +9,35 @@ from typing import Annotated
 
 import typer
 
-from dgcli.cli import cache, demo, doctor, evaluate, explain, list, merge, predict, prepare, report, score, sweep, train
+from dgcli.cli import (
+    audit,
+    cache,
+    compare,
+    demo,
+    doctor,
+    evaluate,
+    explain,
+    export,
+    list,
+    merge,
+    predict,
+    prepare,
+    report,
+    score,
+    shift,
+    sweep,
+    train,
+)
 from dgcli.cli.options import Command
 from dgcli.core.errors import DgcliError, UserError
 from dgcli.core.log import console, keep_to_console
 from dgcli.core.process import keep_freed_memory, stop_as_on_ctrl_c
 from dgcli.core.space import DISK_FULL, describe_full_disk
 
-COMMANDS = (prepare, train, evaluate, predict, explain, score, sweep, merge, report, list, demo, doctor, cache)
+COMMANDS = (
+    *(prepare, audit, train, evaluate, compare, explain, predict, shift, export),
+    *(score, sweep, merge, report, list, demo, doctor, cache),
+)
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _module in COMMANDS:

@@ -21,6 +21,14 @@ Steps = Annotated[int | None, typer.Option(help="Number of updates.")]
 ImageSize = Annotated[int | None, typer.Option(help="Side of the network's input, in pixels.")]
 BatchSize = Annotated[int | None, typer.Option(help="Images from each source domain per step.")]
 Seed = Annotated[int | None, typer.Option(help="Run seed. By default, the one a sweep gives this job.")]
+SkipBad = Annotated[
+    bool, typer.Option("--skip-bad", help="Exit with 0, not 2, when some images cannot be read. They are still named.")
+]
+AbstainRate = Annotated[
+    float | None,
+    typer.Option(help="Abstain on images less familiar than all but this share of validation images. By default 0.05."),
+]
+MinConfidence = Annotated[float, typer.Option(help="Also abstain below this confidence, from 0 to 1.")]
 Encoding = Annotated[
     str | None, typer.Option(help="Encoding of your text files, such as utf-8, cp1250 or gbk. By default, detected.")
 ]

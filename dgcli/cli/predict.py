@@ -1,6 +1,7 @@
 """`dgcli predict`."""
 
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,7 +9,12 @@ import typer
 
 from dgcli.cli import options
 from dgcli.cli.output import percent, print_json, print_table, suggest
+from dgcli.core.csv_text import csv_text
+from dgcli.core.errors import UserError
+from dgcli.core.files import write_text
 from dgcli.core.log import say
+from dgcli.core.messages import counted
+from dgcli.core.ownership import check_outputs, writing_outputs
 
 if TYPE_CHECKING:
     from dgcli.inference.predict import Prediction
@@ -18,36 +24,70 @@ def command(
     run: Annotated[Path, typer.Argument(help="A run's folder.")],
     paths: Annotated[list[Path], typer.Argument(help="Images, or folders of them.")],
     top: Annotated[int, typer.Option(help="How many classes to give for each image.")] = 1,
-    skip_bad: Annotated[
-        bool,
-        typer.Option("--skip-bad", help="Exit with 0, not 2, when some images cannot be read. They are still named."),
-    ] = False,
+    out: Annotated[Path | None, typer.Option(help="Write the rows to this CSV file.")] = None,
+    skip_bad: options.SkipBad = False,
+    abstain_rate: options.AbstainRate = None,
+    min_confidence: options.MinConfidence = 0.0,
+    precision: Annotated[str | None, typer.Option(help="float32, to overrule a run's half precision.")] = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Classify image files or folders.
+    """Classify image files or folders, with a calibrated confidence and the right to abstain.
 
     \b
     dgcli predict runs/my-run bird.jpg
     dgcli predict runs/my-run photos/ --top 3 --json
+    dgcli predict runs/my-run photos/ --out answers.csv --min-confidence 0.9
     """
     from dgcli.inference.predict import SomeUnreadable, predict
     from dgcli.runs.folder import find_run
 
+    if out and out.suffix.lower() != ".csv":
+        raise UserError(f"--out {out} must be a .csv file. For JSON, use --json.")
+    check_outputs([out] if out else [])
     opened = find_run(run)
     say(f"Predicting with {opened.path}")
     try:
-        predictions = predict(opened, paths, top=top, device=device, skip_bad=skip_bad)
+        predictions = predict(
+            opened,
+            paths,
+            top=top,
+            device=device,
+            skip_bad=skip_bad,
+            abstain_rate=abstain_rate,
+            min_confidence=min_confidence,
+            precision=precision,
+        )
     except SomeUnreadable as error:
-        _print_predictions(error.predictions, as_json)
+        _give(error.predictions, out, as_json)
         raise
-    _print_predictions(predictions, as_json)
+    _give(predictions, out, as_json)
     suggest(shlex.join(["dgcli", "explain", "--run", str(opened.path), str(paths[0])]))
 
 
-def _print_predictions(predictions: list["Prediction"], as_json: bool) -> None:
+def _give(predictions: list["Prediction"], out: Path | None, as_json: bool) -> None:
+    if out:
+        with writing_outputs([out]):
+            write_text(out, csv_text(_csv_rows(predictions)))
+        say(f"Wrote {counted(len(predictions), 'row')} to {out}; {sum(p['abstain'] for p in predictions):,} abstain.")
     if as_json:
         print_json(predictions)
-    else:
-        rows = [[p["path"], guess["label"], percent(guess["probability"])] for p in predictions for guess in p["top"]]
-        print_table(["Image", "Class", "%"], rows)
+    elif not out:
+        rows = [
+            [p["path"], guess["label"], percent(guess["probability"]), *(("", "") if rank else _judgement(p))]
+            for p in predictions
+            for rank, guess in enumerate(p["top"])
+        ]
+        print_table(["Image", "Class", "%", "Confidence %", "Abstains"], rows)
+
+
+def _judgement(prediction: "Prediction") -> tuple[str, str]:
+    return percent(prediction["confidence"]), "yes" * prediction["abstain"]
+
+
+def _csv_rows(predictions: list["Prediction"]) -> Iterator[list[object]]:
+    later = [f"{key}_{rank}" for rank in range(2, len(predictions[0]["top"]) + 1) for key in ("label", "probability")]
+    yield ["path", "label", "probability", "confidence", "abstain", *later]
+    for p in predictions:
+        others = (value for guess in p["top"][1:] for value in (guess["label"], guess["probability"]))
+        yield [p["path"], p["label"], p["probability"], p["confidence"], str(p["abstain"]).lower(), *others]

@@ -85,5 +85,10 @@ def print_result(result: "TrainResult", as_json: bool) -> None:
                 extras.append(f"worst region {percent(scores['worst_region_accuracy'])}%")
             extras += [f"{scores['n']:,} images", *["transductive"] * result["transductive"]]
             print_line(f"Test accuracy on {name}: {percent(scores['accuracy'])}% ({', '.join(extras)})")
+        if estimate := result.get("new_source"):
+            each = ", ".join(f"{name} {percent(accuracy)}%" for name, accuracy in estimate["left_out"].items())
+            print_line(
+                f"Estimated accuracy on a new source: {percent(estimate['accuracy'])}% (left out in turn: {each})"
+            )
     run = shlex.quote(result["run"])
     suggest(f"dgcli explain --run {run}" if result["test"] else f"dgcli predict {run} IMAGE")

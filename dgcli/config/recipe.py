@@ -144,10 +144,14 @@ def resolve(request: Request, dataset: Dataset, defaults: Defaults) -> Recipe:
     )
     seed = run_seed(dataset, recipe.label, targets, request.draw, request.trial)
     recipe = _fit_batch(replace(recipe, seed=seed if request.seed is None else request.seed), dataset)
+    check_needs(recipe, dataset)
+    return recipe
+
+
+def check_needs(recipe: Recipe, dataset: Dataset) -> None:
     for method, needs in recipe.needs:
         _check_needs(method.label, needs, recipe, dataset)
         method.check(method.hparams_from(recipe.hparams), bool(dataset.captions))
-    return recipe
 
 
 def _effective_settings(settings: Settings, values: Values, dataset: Dataset) -> Settings:

@@ -20,7 +20,7 @@ _AREA = (0.7, 1.0)
 _RATIO = (3 / 4, 4 / 3)
 _JITTER = 0.3
 _GREY_SHARE = 0.1
-_CROP_MARGIN = 8 / 7
+CROP_MARGIN = 8 / 7
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _random_box(width: int, height: int, uniform: list[float]) -> Box:
 
 
 def _window(width: int, height: int, size: int, uniform: list[float] | None) -> Box:
-    short = round(size * _CROP_MARGIN)
+    short = round(size * CROP_MARGIN)
     edges = []
     for axis, length in enumerate((width, height)):
         resized = short * length // min(width, height)

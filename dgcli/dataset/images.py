@@ -24,7 +24,7 @@ _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "JPEG200
 _WIDE_COLOUR = re.compile("RGB[AX]?;16[BLN]")
 _MOST_MISSING = 0.5
 _MOST_WARNINGS = 5
-_TOO_LARGE = f"it is over the limit of {IMAGE_PIXELS // 1_000_000} megapixels"
+TOO_LARGE = f"it is over the limit of {IMAGE_PIXELS // 1_000_000} megapixels"
 
 _warned: set[Path] = set()
 
@@ -76,9 +76,11 @@ class Decoded(NamedTuple):
     more_pages: bool = False
 
 
-def open_rgb(path: Path, decoding: Decoding = "faithful", scale: Scale | None = None) -> Image.Image:
-    """The image at `path`, loaded. Safe to call from several threads."""
-    image, truncated, extent, _ = decode(path, decoding, scale)
+def open_rgb(
+    path: Path, decoding: Decoding = "faithful", scale: Scale | None = None, content: bytes | None = None
+) -> Image.Image:
+    """The image at `path`, or the one in `content` that `path` only names. Safe to call from several threads."""
+    image, truncated, extent, _ = decode(path, decoding, scale, content)
     if truncated:
         _warn_once(path, "is truncated, and was decoded as far as it goes")
     elif extent and extent.low < extent.high and extent.levels_on(scale) < LEAST_CONTRAST:
@@ -94,20 +96,20 @@ def _warn_once(path: Path, problem: str) -> None:
         warn(f"{path} {problem}.")
 
 
-def decode(path: Path, decoding: Decoding, scale: Scale | None = None) -> Decoded:
+def decode(path: Path, decoding: Decoding, scale: Scale | None = None, content: bytes | None = None) -> Decoded:
     try:
-        if not stat.S_ISREG(Path(path).stat().st_mode):
+        if content is None and not stat.S_ISREG(Path(path).stat().st_mode):
             raise Unreadable(path, "it is not an ordinary file")
         try:
-            return _decode(path, decoding, scale, tolerant=False)
+            return _decode(path, decoding, scale, content, tolerant=False)
         except (OSError, SyntaxError):
-            return _decode(path, decoding, scale, tolerant=True)
+            return _decode(path, decoding, scale, content, tolerant=True)
     except Unreadable:
         raise
     except Image.DecompressionBombError:
         callers_is_lower = 2 * (Image.MAX_IMAGE_PIXELS or IMAGE_PIXELS) < IMAGE_PIXELS
         reason = "it is over the limit that this program set in PIL.Image.MAX_IMAGE_PIXELS"
-        raise Unreadable(path, reason if callers_is_lower else _TOO_LARGE) from None
+        raise Unreadable(path, reason if callers_is_lower else TOO_LARGE) from None
     except UnidentifiedImageError:
         raise Unreadable(path, "it is not an image in a known format") from None
     except Exception as error:  # Pillow's readers raise many kinds on a damaged file
@@ -142,11 +144,11 @@ def may_exceed_eight_bits(path: str) -> bool:
     return start.startswith((b"II", b"MM", b"P", b"\xffO")) or start[4:6] == b"jP"
 
 
-def _decode(path: Path, decoding: Decoding, scale: Scale | None, *, tolerant: bool) -> Decoded:
-    with _tolerance.switched(tolerant), Path(path).open("rb") as file:
+def _decode(path: Path, decoding: Decoding, scale: Scale | None, content: bytes | None, *, tolerant: bool) -> Decoded:
+    with _tolerance.switched(tolerant), Path(path).open("rb") if content is None else io.BytesIO(content) as file:
         image = _open(file)
         if image.width * image.height > IMAGE_PIXELS:
-            raise Unreadable(path, _TOO_LARGE)
+            raise Unreadable(path, TOO_LARGE)
         high_bytes_suffice = decoding == "domainbed" or (scale and scale.integer == SIXTEEN_BITS)
         wide = not high_bytes_suffice and image.tile and _WIDE_COLOUR.search(str(image.tile[0].args))
         more_pages = image.format == "TIFF" and getattr(image, "is_animated", False)
@@ -156,11 +158,19 @@ def _decode(path: Path, decoding: Decoding, scale: Scale | None, *, tolerant: bo
         return Decoded(_plain_rgb(image), tolerant)
     if tolerant and _missing_share(image) > _MOST_MISSING:
         raise Unreadable(path, "it is truncated or damaged, and over half of it is missing")
+    seen, extent = as_seen(image, scale, low_bytes)
+    return Decoded(seen, tolerant, extent, more_pages)
+
+
+def as_seen(
+    image: Image.Image, scale: Scale | None, low_bytes: Image.Image | None = None
+) -> tuple[Image.Image, Extent | None]:
+    """Upright, in 8-bit sRGB, on white. `image` itself is turned."""
     for layer in filter(None, (image, low_bytes)):
         with contextlib.suppress(Exception):  # viewers, too, show an image with damaged EXIF data unrotated
             ImageOps.exif_transpose(layer, in_place=True)
     eight_bits, extent = _to_eight_bits(image, low_bytes, scale)
-    return Decoded(_on_white(eight_bits, image.info.get("icc_profile")), tolerant, extent, more_pages)
+    return _on_white(eight_bits, image.info.get("icc_profile")), extent
 
 
 def _low_bytes(file: BinaryIO, raw_mode: str) -> Image.Image:

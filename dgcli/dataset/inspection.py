@@ -16,6 +16,7 @@ from PIL import Image
 from dgcli.core.process import usable_cores
 from dgcli.core.progress import progress
 from dgcli.core.threads import in_threads
+from dgcli.dataset.faultless import Faultless, FaultlessImages
 from dgcli.dataset.images import Unreadable, decode, may_exceed_eight_bits
 from dgcli.dataset.intensity import LEAST_CONTRAST, Extent
 from dgcli.dataset.manifest import Dataset
@@ -68,15 +69,15 @@ def in_parallel(work: Callable[[int], None], indices: Sequence[int], label: str)
             meter.advance(done)
 
 
-def _levels(image: Image.Image) -> int:
-    """The widest span of values in a channel. A sample of the pixels settles it for nearly every image."""
-    for pixels in (image.resize((8, 8), Image.Resampling.NEAREST), image):
-        if (span := int(np.ptp(pixels.getextrema(), axis=1).max())) >= LEAST_CONTRAST:
-            break
-    return span
+def is_blank(image: Image.Image) -> bool:
+    """Whether no channel has contrast. A sample of the pixels settles it for nearly every image."""
+    views = (image.resize((8, 8), Image.Resampling.NEAREST), image)
+    return all(np.ptp(pixels.getextrema(), axis=1).max() < LEAST_CONTRAST for pixels in views)
 
 
 def inspect(dataset: Dataset, *, verify: bool) -> Findings:
+    """An image that an earlier `prepare` found faultless is not decoded again, wherever it lies now."""
+    cache = FaultlessImages(dataset.decoding) if verify else None
     count, root = len(dataset.samples), str(dataset.root)
     findings = Findings(np.zeros(count, FILE), np.zeros(count, "S16"))
     faithful, counting = dataset.decoding == "faithful", threading.Lock()
@@ -86,8 +87,12 @@ def inspect(dataset: Dataset, *, verify: bool) -> Findings:
         try:
             findings.files[index] = record = describe_file(path)
             findings.contents[index] = record[2]
-            if verify:
-                examine_pixels(Path(path), index)
+            if cache and (known := cache.get(record[2])):
+                findings.contents[index] = known.pixels
+                with counting:
+                    findings.sizes[known.size] += 1
+            elif cache:
+                examine_pixels(Path(path), index, cache, record[2])
             elif faithful and may_exceed_eight_bits(path):
                 with suppress(Unreadable):
                     if extent := decode(Path(path), "faithful").extent:
@@ -97,7 +102,7 @@ def inspect(dataset: Dataset, *, verify: bool) -> Findings:
         except (OSError, ValueError) as error:
             findings.unreadable[index] = getattr(error, "strerror", None) or str(error)
 
-    def examine_pixels(path: Path, index: int) -> None:
+    def examine_pixels(path: Path, index: int, cache: FaultlessImages, file_digest: bytes) -> None:
         image, truncated, extent, more_pages = decode(path, dataset.decoding)
         with counting:
             findings.sizes[image.size] += 1
@@ -108,11 +113,17 @@ def inspect(dataset: Dataset, *, verify: bool) -> Findings:
         if extent:  # its pixels depend on a scale that is not chosen yet
             findings.extents[index] = extent
             return
-        if faithful and _levels(image) < LEAST_CONTRAST:
+        if blank := faithful and is_blank(image):
             findings.no_contrast.append(index)
         digest = hashlib.sha256(repr(image.size).encode())
         digest.update(image.tobytes())
-        findings.contents[index] = digest.digest()[:16]
+        findings.contents[index] = pixels = digest.digest()[:16]
+        if not (truncated or more_pages or blank) and describe_file(str(path))[2] == file_digest:
+            cache.add(file_digest, Faultless(pixels, image.size))
 
-    in_parallel(examine, range(count), "Checking images" if verify else "Hashing images")
+    try:
+        in_parallel(examine, range(count), "Checking images" if verify else "Hashing images")
+    finally:
+        if cache:
+            cache.save()
     return findings

@@ -198,7 +198,8 @@ def _headless_table(sheet: Sheet, top: list[tuple[int, str]], sought: Sought) ->
                 continue
             if sought.accepts((layout := _Layout(sheet, header, sought)).meanings):
                 above = [_cells(line, delimiter) for number, line in top if number < skipped][-1:]
-                if above and not numbered and _is_header(above[0], cells, sheet, sought):
+                below = [_cells(line, delimiter) for number, line in top if number >= skipped]
+                if above and not numbered and _is_header(above[0], below, sheet, sought):
                     return None
                 rows = _rows(_records(sheet, delimiter, skipped), layout, delimiter, has_header=False)
                 return Table(sheet, set(layout.meanings), [], rows, guessed=True, has_header=False)
@@ -209,13 +210,14 @@ def _headless_table(sheet: Sheet, top: list[tuple[int, str]], sought: Sought) ->
     return None
 
 
-def _is_header(above: list[str], row: list[str], sheet: Sheet, sought: Sought) -> bool:
+def _is_header(above: list[str], rows: list[list[str]], sheet: Sheet, sought: Sought) -> bool:
     """Whether the line above the first row names columns that we cannot tell apart, and so is no title to skip."""
     width = sum(map(bool, above))
     if sought.wanted == "label":
         roles = by_names(above, sought.reading, sheet)
         return width > 1 and bool(roles) and not sought.accepts(roles)
-    return width > 2 and width == sum(map(bool, row))
+    # Unquoted commas in captions give rows of unequal length.
+    return width > 2 and width == sum(map(bool, rows[0])) and len({len(row) for row in rows}) == 1
 
 
 def is_file_id(name: str) -> bool:

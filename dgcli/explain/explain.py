@@ -1,7 +1,6 @@
 """`dgcli explain`: sentences, scores, a gallery and the papers' figures, for a run's test split or for any images."""
 
 import json
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -25,8 +24,8 @@ from dgcli.explain.descriptions import describe, examine
 from dgcli.explain.narrator import Narration, Narrator, Writer
 from dgcli.explain.results import Description, Explanation, Locations, Quality, Summary
 from dgcli.explain.subjects import Subjects, evenly, from_dataset, from_files
+from dgcli.inference.images import image_files
 from dgcli.inference.model import TrainedModel
-from dgcli.inference.predict import image_files
 from dgcli.runs.folder import RunFolder, find_run
 from dgcli.runs.records import EXPLANATION_FORMAT
 
@@ -94,7 +93,7 @@ def _class_number(name: str, classes: list[str]) -> int:
 @contextmanager
 def _claimed_if_writable(run: RunFolder, out: Path | None) -> Iterator[bool]:
     """A run that this user cannot change needs no lock."""
-    if all(os.access(path, os.W_OK) for path in (run.path, run.lock_file) if path.exists()):
+    if run.is_writable:
         with run.claimed():
             remove_partials(run.path)
             yield True

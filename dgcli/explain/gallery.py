@@ -5,12 +5,11 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import jinja2
 import numpy as np
 from PIL import Image
 
 from dgcli.core.files import write_text
-from dgcli.core.names import readable
+from dgcli.core.pages import jpeg_uri, render_page
 from dgcli.explain import pictures
 from dgcli.explain.because import RADIUS
 from dgcli.explain.descriptions import Examined
@@ -85,9 +84,9 @@ def make_cards(
                 window=subjects.window(row),
                 rival=classes[own.rival],
                 lead=float(logits.max() - logits[own.rival]),
-                image=pictures.jpeg_uri(image),
+                image=jpeg_uri(image),
                 size=image.size,
-                heat=None if own.heat is None else pictures.jpeg_uri(pictures.overlay(image, own.heat.numpy())),
+                heat=None if own.heat is None else jpeg_uri(pictures.overlay(image, own.heat.numpy())),
                 patch=_patch(image, points[row]),
                 matches={classes[label]: found for label, found in matches.get(row, {}).items()},
                 rationale=rationale(features, weights, int(logits.argmax()), own.rival, known, _REASONS),
@@ -134,7 +133,7 @@ def _seen(subjects: Subjects, row: int, longest: int) -> Image.Image:
 
 
 def _patch(image: Image.Image, point: tuple[float, float]) -> str:
-    return pictures.jpeg_uri(pictures.close_up(image, *point, RADIUS, _CLOSE_UP))
+    return jpeg_uri(pictures.close_up(image, *point, RADIUS, _CLOSE_UP))
 
 
 def write_gallery(
@@ -148,11 +147,9 @@ def write_gallery(
     rows = {row for card in cards for row, _ in card.neighbours}
     rows |= {reason.example for card in cards for reason in card.rationale}
     rows |= {match.row for card in cards for own in card.matches.values() for match in own}
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
-    )
-    environment.filters["readable"] = readable
-    page = environment.get_template("gallery.html").render(
+    page = render_page(
+        "dgcli.explain",
+        "gallery.html",
         record=model.run.record,
         run=model.run.path.absolute().name,
         summary=summary,
@@ -169,4 +166,4 @@ def write_gallery(
 
 def _example(model: TrainedModel, training: Subjects, row: int) -> dict[str, str]:
     label = "" if training.labels is None else model.spec.classes[training.labels[row]]
-    return {"image": pictures.jpeg_uri(_seen(training, row, _SMALL)), "path": training.names[row], "label": label}
+    return {"image": jpeg_uri(_seen(training, row, _SMALL)), "path": training.names[row], "label": label}

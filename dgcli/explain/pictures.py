@@ -1,6 +1,5 @@
 """Small pictures that live inside a page."""
 
-import io
 from pathlib import Path
 
 import matplotlib
@@ -9,12 +8,6 @@ from PIL import Image
 
 from dgcli.core.files import data_uri
 from dgcli.data.transforms import Preprocessing, TransformDraws
-
-
-def jpeg_uri(image: Image.Image) -> str:
-    buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=82)
-    return data_uri(buffer.getvalue(), "image/jpeg")
 
 
 def png_uri(path: Path) -> str:

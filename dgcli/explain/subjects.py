@@ -14,9 +14,9 @@ from dgcli.data.augment import crop_and_resize_one
 from dgcli.data.transforms import Box, Preprocessing, TransformDraws
 from dgcli.dataset.images import Unreadable, open_rgb
 from dgcli.dataset.manifest import Dataset
+from dgcli.inference.images import GivenImage, Pixels, warn_of_unreadable
 from dgcli.inference.model import TrainedModel
 from dgcli.inference.outputs import all_outputs
-from dgcli.inference.predict import warn_of_unreadable
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,10 @@ def from_files(model: TrainedModel, files: Sequence[Path]) -> Subjects:
     """Without the files that cannot be read, which are named."""
     unreadable: list[Unreadable] = []
     with progress("Reading images", len(files)) as meter:
-        pixels, everything = model.file_pixels(files), np.arange(len(files))
+        pixels, everything = (
+            Pixels(list(map(GivenImage, files)), model.spec.preprocessing, model.device),
+            np.arange(len(files)),
+        )
         features, logits = all_outputs(model.predictor, pixels, everything, None, meter, unreadable)
     warn_of_unreadable(unreadable, len(files))
     bad = {error.path for error in unreadable}

@@ -1,19 +1,17 @@
 """A run's selected model, ready for images."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 from dgcli.core.devices import choose_device, fastest_precision
 from dgcli.core.errors import UserError
 from dgcli.core.log import say
+from dgcli.core.names import choose
 from dgcli.core.runtime import Runtime
 from dgcli.data.loader import ImageInputs, Inputs
-from dgcli.data.transforms import Preprocessing, TransformDraws
+from dgcli.data.transforms import Preprocessing
 from dgcli.dataset.division import make_splits
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.splits import Splits
@@ -26,11 +24,13 @@ from dgcli.runs.folder import RunFolder
 
 
 class TrainedModel:
-    def __init__(self, run: RunFolder, device: str = "auto") -> None:
+    def __init__(self, run: RunFolder, device: str = "auto", precision: str | None = None) -> None:
         _check_has_model(run)
         self.run, self.device = run, choose_device(device)
         self.network, self.spec = load_model(run.model_file)
-        precision = self.spec.precision
+        precision = choose(
+            precision or self.spec.precision, {"float32": 0, self.spec.precision: 0}, "precision for this run"
+        )
         if precision not in ("float32", fastest_precision(self.device)):
             say(f"The run used {precision}, which this device lacks; it is computed in float32.")
             precision = "float32"
@@ -67,17 +67,6 @@ class TrainedModel:
         """Made on first use, since cached features need no backbone."""
         frozen = self.backbone.module if self.backbone else None
         return Predictor(self.spec.preprocessing, frozen, self.network, self.precision)
-
-    def file_pixels(self, paths: Sequence[Path]) -> Inputs:
-        # A user's files are shown as a person sees them, whatever decoding a benchmark's own images need.
-        return _Pixels(paths.__getitem__, "faithful", self.spec.preprocessing, self.device)
-
-
-class _Pixels(ImageInputs):
-    """The predictor's input: cropped and resized, and still bytes."""
-
-    def load(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> Tensor:
-        return self.cropped(indices, TransformDraws(self.preprocessing, len(indices), rng)).permute(0, 2, 3, 1)
 
 
 def _check_has_model(run: RunFolder) -> None:

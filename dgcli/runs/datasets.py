@@ -24,10 +24,15 @@ def open_dataset(name: str | None) -> Dataset:
     return dataset
 
 
+def namesake_of(run: RunFolder) -> Dataset:
+    """The dataset that lies where the run's did, whatever it holds now."""
+    asked = run.record.request.dataset
+    return open_dataset(asked if asked and (Path(asked) / manifest.MANIFEST).is_file() else run.record.dataset["name"])
+
+
 def dataset_of(run: RunFolder) -> Dataset:
     """The run's dataset, which must be the very one that it was trained on."""
-    stored, asked = run.record.dataset, run.record.request.dataset
-    dataset = open_dataset(asked if asked and (Path(asked) / manifest.MANIFEST).is_file() else stored["name"])
+    stored, dataset = run.record.dataset, namesake_of(run)
     if dataset.fingerprint != stored["fingerprint"]:
         raise UserError(
             f"{dataset.folder} is no longer the dataset that {run.path} was trained on: it was prepared again with "

@@ -1,6 +1,7 @@
 """A run on disk. Reading one needs no torch."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -69,6 +70,14 @@ class RunFolder:
         return self.path / "seen.npy"
 
     @property
+    def trained_file(self) -> Path:
+        return self.path / "trained.npy"
+
+    @property
+    def calibration_file(self) -> Path:
+        return self.path / "calibration.safetensors"
+
+    @property
     def checkpoint_file(self) -> Path:
         return self.path / "checkpoint.pt"
 
@@ -79,6 +88,10 @@ class RunFolder:
     @property
     def explanation_file(self) -> Path:
         return self.path / "explain" / "summary.json"
+
+    @property
+    def is_writable(self) -> bool:
+        return all(os.access(path, os.W_OK) for path in (self.path, self.lock_file) if path.exists())
 
     def check_ours(self) -> None:
         if self.path.is_file() or (not self.record_file.exists() and any(self.path.glob("[!.]*"))):
@@ -129,8 +142,9 @@ class RunFolder:
 
     def drop_weights(self) -> None:
         """Free the disk of a finished run; its results stay."""
-        others = (*self.path.glob("backbone-[0-9].safetensors"), self.claims_file)
-        for file in (self.model_file, self.backbone_file, self.generator_file, self.seen_file, *others):
+        weights = (self.model_file, self.backbone_file, *self.path.glob("backbone-[0-9].safetensors"))
+        learnt = (self.generator_file, self.claims_file, self.calibration_file, self.seen_file, self.trained_file)
+        for file in (*weights, *learnt):
             file.unlink(missing_ok=True)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from dgcli.core.paths import StrPath
 from dgcli.runs.folder import RunFolder, find_run
-from dgcli.runs.records import DatasetInfo, InitialWeights, Merged, Purpose, Record, Scores
+from dgcli.runs.records import DatasetInfo, InitialWeights, Merged, NewSource, Purpose, Record, Scores
 
 
 class _Identity(TypedDict):
@@ -63,6 +63,7 @@ class ResultDict(TypedDict):
     warnings: NotRequired[list[str]]
     final_average: NotRequired[bool]
     test_holdout: NotRequired[dict[str, float]]
+    new_source: NotRequired[NewSource]
     error: NotRequired[str]
 
 

@@ -50,6 +50,12 @@ class Scores(TypedDict):
     worst_region_accuracy: NotRequired[float]
 
 
+class NewSource(TypedDict):
+    accuracy: float
+    left_out: dict[str, float]
+    """Each source's accuracy for the same recipe trained without it."""
+
+
 class Candidate(Record):
     """A backbone with the head that suited it best, and their scores on held-out source images."""
 
@@ -133,6 +139,7 @@ class Result(Record):
     """The model is a mean of weights that no log line describes, so every selection rule must use this record."""
     test_holdout: dict[str, float] = {}
     """That model's accuracy on the part of each target that the oracle rule selects on."""
+    new_source: NewSource | None = None
 
 
 class Failure(Record):

@@ -68,7 +68,7 @@ def _merge(runs: list[RunFolder], method: str, out: StrPath | None, device: str)
             raise UserError(f"{merged.path} holds another run. Choose another --out.")
         if merged.result() is None:
             dataset, splits = first.own_data()
-            inputs = first.dataset_inputs(dataset, joined(splits.validation, splits.test))
+            inputs = first.dataset_inputs(dataset, joined(splits.train, splits.validation, splits.test))
             validator = Validator(dataset, inputs)
             if method == "eoa":
                 network, kept = _ensemble([_network_like(first, run) for run in runs]), list(runs)

@@ -9,10 +9,10 @@ import numpy as np
 from dgcli.core.errors import UserError
 from dgcli.core.log import warn
 from dgcli.core.messages import counted, first_few
-from dgcli.dataset.division import seen_digests
 from dgcli.dataset.fingerprint import watch_for_edits
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.splits import Splits, joined
+from dgcli.inference.calibration import Calibration
 from dgcli.inference.evaluate import mean_of, score_parts, write_leaderboard_files
 from dgcli.models.network import Network
 from dgcli.models.saved import ModelSpec, save_model
@@ -44,6 +44,7 @@ def conclude(
 ) -> Result:
     dataset, validation = validator.dataset, selection.validation
     save_model(run.model_file, network, spec)
+    Calibration.measure(network, validator.inputs, dataset, splits).write(run)
     test, predicted = score_parts(network, validator.inputs, dataset, splits.test)
     tracked = selection.final_average and run.record.request.track_target
     holdout = validator.accuracies(network, splits.test_holdout) if tracked else {}
@@ -73,7 +74,7 @@ def conclude(
 def reading_images(run: RunFolder, dataset: Dataset, splits: Splits) -> Iterator[None]:
     """Around all work that a result rests on. It notes what the run sees, and refuses images that change meanwhile."""
     edits = watch_for_edits(dataset)
-    write_seen(run, seen_digests(dataset, splits))
+    write_seen(run, dataset, splits)
     yield
     changed = set(edits())
     seen, tested = (

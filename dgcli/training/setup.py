@@ -59,7 +59,7 @@ class TrainingSetup:
         if (recipe.domains_per_step or 0) > len(pools := list(self.splits.train.values())):
             raise UserError(f"{dataset.name} has {len(pools)} training groups. Lower groups_per_batch to that.")
         self.pilot = pilot or (run_pilot(dataset, self.splits, settings, device, workers) if settings.pilot else None)
-        if self.pilot:
+        if self.pilot and not pilot:
             say(describe(self.pilot))
         self.frozen: FrozenBackbone | None = None
         self.network, self.spec = self._make_network()

@@ -15,6 +15,7 @@ from dgcli.core.errors import DgcliError, UserError
 from dgcli.core.files import remove_partials
 from dgcli.core.log import say, warn
 from dgcli.core.paths import StrPath
+from dgcli.data.near_copies import describe_near_copies
 from dgcli.dataset.manifest import Dataset
 from dgcli.runs import identity
 from dgcli.runs.datasets import open_dataset
@@ -23,6 +24,7 @@ from dgcli.runs.public import TrainResult, outcome
 from dgcli.runs.records import RESULT_FORMAT, RUN_FORMAT, Failure, InitialWeights, Purpose, Result
 from dgcli.training.listeners import JsonLinesLog, Listener, ProgressBar, StepCallback
 from dgcli.training.loop import Diverged, Loop, UnfitBatch
+from dgcli.training.new_source import estimate_for_new_source
 from dgcli.training.results import conclude, reading_images
 from dgcli.training.setup import TrainingSetup
 
@@ -105,13 +107,14 @@ def _execute(setup: TrainingSetup, run: RunFolder, listeners: list[Listener], pu
         raise UserError(f"The weights of {weights['name']} have changed since {run.path} began. Choose another --out.")
     early = [*no_effect.before_training(setup.recipe), *setup.splits.warnings]
     early += setup.pilot.warnings if setup.pilot else []
+    early += describe_near_copies(setup.dataset, setup.splits)
     for warning in early:
         warn(warning)
     try:
         with reading_images(run, setup.dataset, setup.splits):
             result = _fit_and_score(setup, run, listeners, early)
     except UnfitBatch:
-        for file in (run.record_file, run.log_file, run.seen_file):  # it can never run, so it is not left unfinished
+        for file in (run.record_file, run.log_file, run.seen_file, run.trained_file):  # it can never run
             file.unlink()
         raise
     RESULT_FORMAT.write(run.result_file, result)
@@ -129,4 +132,7 @@ def _fit_and_score(
         return Failure(status="failed", error=str(error), seconds=loop.elapsed())
     if setup.frozen:
         setup.frozen.share(run.backbone_file)
-    return conclude(run, setup.network, setup.spec, loop.validator, setup.splits, selection, loop.elapsed(), warnings)
+    result = conclude(run, setup.network, setup.spec, loop.validator, setup.splits, selection, loop.elapsed(), warnings)
+    if estimate := estimate_for_new_source(setup):
+        return result.model_copy(update={"new_source": estimate})
+    return result

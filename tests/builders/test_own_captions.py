@@ -140,6 +140,11 @@ def test_captions_in_a_workbook_or_in_columns_of_any_name():
     assert "--columns" in refusal("images", "--captions", path)
 
 
+def test_a_title_with_commas_above_unquoted_captions_is_no_header():
+    path = write("c.csv", f"Captions, spring, second try\n{PATHS[0]},A cat, asleep.\n{PATHS[1]},A cat.\n")
+    assert prepared("images", "--captions", path).captions == [["A cat, asleep."], ["A cat."]]
+
+
 def test_a_missing_caption_is_no_caption():
     path = write("c.csv", plain([("path", "caption"), (PATHS[0], "A cat."), (PATHS[1], "nan"), (PATHS[2], "#N/A")]))
     assert prepared("images", "--captions", path).captions == [["A cat."]]

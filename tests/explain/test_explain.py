@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,17 +12,21 @@ import torch
 from scipy.spatial.distance import pdist
 
 from dgcli.data.texts import Corpus
+from dgcli.explain import wording
+from dgcli.explain.claims.consensus import Consensus, length_penalty
 from dgcli.explain.evidence import nearest, rationale
 from dgcli.explain.figures import rationale_coordinates
-from dgcli.explain.gallery import justification
+from dgcli.explain.gallery import rows_to_show
 from dgcli.explain.heatmaps import GradCam
-from dgcli.explain.quality import Judge, measure
+from dgcli.explain.quality import class_captions, measure
+from dgcli.explain.subjects import Subjects
 from dgcli.inference.model import TrainedModel
 from dgcli.runs.folder import RunFolder
+from dgcli.scoring.overlap import overlap_scores
 from dgcli.training.validation import centre_distances
 from tests.support.browser import opened
 from tests.support.cli import dgcli
-from tests.support.needs import program
+from tests.support.needs import program, without_java
 from tests.support.toy import FINE_TUNE, FROZEN, toy_dataset, toy_folder
 
 ODD = "<b>&_%$[red]=1+1"
@@ -33,26 +38,29 @@ def train(*flags, base=FROZEN, steps=40):
     )
 
 
-def test_a_run_without_a_generator_gets_one_that_is_kept_and_scored():
-    program("java")
+@pytest.mark.parametrize(("flags", "writer"), [((), "claims"), (("--beam", 3), "generator")])
+def test_what_is_learnt_of_the_captions_is_kept_and_scored(flags, writer, monkeypatch):
+    program("java") if writer == "claims" else without_java(monkeypatch)
     toy_dataset(captions=True)
     run = train("--algo", "ridg")
-    first = dgcli("explain", "--json")
+    first = dgcli("explain", *flags, "--json")
     result = first.json
-    assert "Fitting a sentence generator" in first.err
+    assert ("Learning phrases" in first.err, "Fitting a sentence generator" in first.err) == (True, bool(flags))
+    assert (result["sentences"], result["decoding"]["beam"]) == (writer, 3 if flags else None)
+    assert result["scores"].keys() == result["class_baseline"].keys() == result["swapped"].keys()
     assert set(result["scores"]) == {"BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "ROUGE-L", "CIDEr-D"}
-    assert all(result["scores"][name] > value for name, value in result["constant_baseline"].items())
+    assert all(result["scores"][name] > value for name, value in result["constant_baseline"].items() if value)
     assert result["sentence_accuracy"] == result["accuracy"] == run.result().test_accuracy
     assert (result["human_accuracy"], result["images"]) == (1, 24)
     captions = json.loads(Path(result["results"]).read_text(encoding="utf-8"))
     assert all(entry["prediction"] in entry["caption"].split() for entry in captions)
     assert result["distinct"] == len({entry["caption"] for entry in captions}) / 24
-    assert "CIDEr-D" in dgcli("report").out
+    assert all(name in dgcli("report").out for name in ("CIDEr-D", "class baseline", "swapped"))
 
     shutil.rmtree("data")
-    again = dgcli("explain", "toy-images/dark/blue/00.png")
-    assert "Fitting" not in again.err
-    assert "This is a blue because " in again.out
+    again = dgcli("explain", "toy-images/dark/blue/00.png", *flags)
+    assert "kept with the run" not in again.err
+    assert re.search(r"This is a blue, not a \w+, because of .* Description: .*blue", again.out)
     assert "no nearest images" in again.err
     assert run.explanation()["scores"] == result["scores"]
 
@@ -76,14 +84,19 @@ def test_the_gallery_works_offline_filters_and_keeps_names_as_text():
     for number in range(4):
         shutil.copy(f"images/dim/green/0{number}.png", f"images/mid/blue/0{number}.png")
     dgcli("prepare", "folder", "--from", "images", "--name", "toy")
-    train(base=FINE_TUNE)
+    train("--target", "mid", "--target", "light", base=FINE_TUNE)
     done = dgcli("explain", "--json")
     assert "No sentences" in done.err
-    wrong = round(24 * (1 - done.json["accuracy"]))
-    with opened(done.json["gallery"]) as visit:
+    wrong = round(done.json["images"] * (1 - done.json["accuracy"]))
+    with opened(done.json["gallery"], width=360) as visit:
         page, shown = visit.page, visit.page.locator("article:visible")
+        assert shown.count() == 48
+        assert page.locator("article .view img").count() == 96
+        assert page.locator("article .matches img").count() == 48 * 5
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        page.select_option("#domain", "light")
         assert shown.count() == 24
-        assert page.locator("article img").count() == 48
+        page.select_option("#domain", "")
         assert page.locator("figure img").count() == 2
         page.select_option("#outcome", "wrong")
         assert shown.count() == wrong > 0
@@ -109,7 +122,17 @@ def test_the_heat_lies_on_the_object_of_the_class_asked_for(base):
     assert blue[100:140, 100:140].mean() > 2 * blue[20:60, 20:60].mean()
 
 
-@pytest.mark.parametrize("flags", [("--limit", 0), ("--beam", 0), ("--rerank", -1), ("missing.png",)])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--limit", 0),
+        ("--beam", 0),
+        ("--rerank", -1),
+        ("--against", "pink"),
+        ("--sentences", "claims"),
+        ("missing.png",),
+    ],
+)
 def test_bad_arguments_are_named(flags):
     toy_dataset(per_class=2)
     train(steps=2)
@@ -138,18 +161,41 @@ def test_scores_drop_short_references_and_compare_with_the_commonest_caption():
     corpus = Corpus({0: ["A red bird."], 1: ["a red bird", "a blue bird"], 2: ["one blue bird"]})
     references = [["a red bird", "THIS bird is as red as a rose"], ["one blue bird"], []]
     sentences = ["this bird is as red as a rose", "one blue bird", "unscored"]
-    result = measure(sentences, references, [0, 1, 1], corpus, Judge(corpus, np.array([0, 0, 1])), meteor=False)
+    result = measure(sentences, references, [0, 1, 1], [0, 0, 1], corpus, np.array([0, 0, 1]), meteor=False)
     assert (result["constant_sentence"], result["distinct"]) == ("a red bird", 1)
     assert result["scores"]["ROUGE-L"] == pytest.approx(100)
     assert result["constant_baseline"]["ROUGE-L"] < 40
+    assert result["class_baseline"] == result["constant_baseline"]  # both are predicted as the class of "a red bird"
+    assert result["swapped"]["ROUGE-L"] < 30
+
+
+def test_the_class_baseline_is_the_caption_with_the_highest_mean_cider():
+    rng, words = np.random.default_rng(0), [f"w{number}" for number in range(12)]
+    captions = [" ".join(rng.choice(words, rng.integers(4, 12))) for _ in range(20)]
+    consensus = Consensus([[tuple(caption.split())] for caption in captions])
+    table = (consensus.candidates @ consensus.references.T).toarray() * length_penalty(*[consensus.lengths] * 2)
+    for row in range(3):
+        exact = overlap_scores([[captions[row]] * 20], [[caption] for caption in captions])[0]["CIDEr-D"]
+        assert table[row].mean() == pytest.approx(exact, rel=1e-4)
+    best = (table.sum(1) - table.diagonal()).argmax()
+    assert class_captions(Corpus({n: [c] for n, c in enumerate(captions)}), np.zeros(20, int)) == {0: captions[best]}
+
+
+def test_the_gallery_shows_rare_mistakes():
+    logits, labels = torch.eye(2)[torch.zeros(500, dtype=torch.int64)], np.isin(np.arange(500), [7, 333]).astype(int)
+    rows = rows_to_show(Subjects([Path()] * 500, [], logits, logits, None, labels=labels), 12)
+    assert len(rows) == 12
+    assert {7, 333} < set(rows)
 
 
 def test_the_sentence_names_the_class_as_a_person_does():
-    assert justification("003.Sooty_Albatross", "it is grey") == "This is a Sooty Albatross because it is grey."
-    assert justification("elephant", None) == "This is an elephant."
-    assert justification("Crow", "a bird with wings that are black").startswith("This is a Crow because it is a bird")
+    assert wording.as_in_gvrt("003.Sooty_Albatross", "it is grey") == "This is a Sooty Albatross because it is grey."
+    assert wording.untested("elephant", None) == "This is an elephant."
+    assert wording.as_in_gvrt("Crow", "a bird with wings that are black").startswith(
+        "This is a Crow because it is a bird"
+    )
     for whole in ("a black bird has wings with bars", "a cauda é preta"):
-        assert justification("Crow", whole) == f"This is a Crow because {whole}."
+        assert wording.as_in_gvrt("Crow", whole) == f"This is a Crow because {whole}."
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")

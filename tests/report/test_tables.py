@@ -159,6 +159,7 @@ def test_explanation_scores_come_with_their_extra_rows():
     lines = [" ".join(line.split()) for line in dgcli("report").out.splitlines()]
     assert "GVRT ridg-paper Paint 48.5 31.5 42.5 61.5 42.5 33.5 2" in lines
     assert "most frequent caption 60.5 29.5 23.5 71.5 - -" in lines
+    assert {"class baseline 62.5 32.5 38.5 72.5 - -", "swapped 47.5 30.5 35.5 60.5 - -"} < set(lines)
     assert "reference captions - - - - - 44.5" in lines
     assert any("Table 4" in line and line.endswith("48.0 31.7 40.7 61.8 - -") for line in lines)
 

@@ -158,6 +158,8 @@ def write_explanation(run, cider=40.0, label="dog", sentence="this bird has a re
         "scores": dict(zip(names, (90.0, 75.0, 60.0, 48.5, 31.5, 61.5, cider), strict=True)),
         "constant_sentence": "this bird is grey",
         "constant_baseline": dict(zip(names, (91.0, 81.0, 71.0, 60.5, 29.5, 71.5, 23.5), strict=True)),
+        "class_baseline": dict(zip(names, (92.0, 82.0, 72.0, 62.5, 32.5, 72.5, 38.5), strict=True)),
+        "swapped": dict(zip(names, (89.0, 74.0, 59.0, 47.5, 30.5, 60.5, 35.5), strict=True)),
         "distinct": 0.425,
         "sentence_accuracy": 0.335,
         "human_accuracy": 0.445,

@@ -1,12 +1,11 @@
 """A report for programs: JSON and CSV. Accuracies are unrounded percentages."""
 
-import csv
-import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from dgcli.core.csv_text import csv_text
 from dgcli.report.analysis.explanations import Explained
 from dgcli.report.analysis.published import Published
 from dgcli.report.analysis.rows import Row
@@ -132,24 +131,14 @@ def _winners(row: Row) -> Iterator[Json]:
 
 def render_csv(report: Report) -> str:
     """One figure to a line, so that the columns are the same for every dataset."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(_CSV_HEADER)
+    lines: list[Sequence[object]] = [_CSV_HEADER]
     explained = [(one.row, one.label, _explanation_figures(one)) for one in report.explanations]
     for row, label, figures in [*((row, row.label, _figures(report, row)) for row in report.rows), *explained]:
         for line in figures:
             values = [*(_names(row) | {"label": label}).values(), report.selection, *line]
             blanks = [None] * (len(_CSV_HEADER) - len(values) - 1)
-            writer.writerow(map(_no_formula, [*values, *blanks, " ".join(row.warnings)]))
-    return text.getvalue()
-
-
-def _no_formula(value: Any) -> Any:
-    """A spreadsheet reads a cell that starts with an apostrophe as text."""
-    if not isinstance(value, str):
-        return value
-    value = value.replace("\r", " ")
-    return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
+            lines.append([*values, *blanks, " ".join(row.warnings)])
+    return csv_text(lines)
 
 
 def _figures(report: Report, row: Row) -> Iterator[list[Any]]:

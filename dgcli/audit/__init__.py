@@ -1,0 +1,1 @@
+"""What is wrong with a dataset, and how far apart its domains are."""

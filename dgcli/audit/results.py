@@ -1,0 +1,34 @@
+"""What `audit` returns. Paths are relative to the dataset's `root`."""
+
+from typing import TypedDict
+
+
+class SuspectLabel(TypedDict):
+    path: str
+    label: str
+    suggested: str
+    confidence: float
+    """The probability of the suggestion, by a classifier that did not see the image."""
+
+
+class UnreadableImage(TypedDict):
+    path: str
+    reason: str
+
+
+class Audit(TypedDict):
+    dataset: str
+    root: str
+    images: int
+    backbone: str
+    page: str
+    duplicates: list[list[str]]
+    """Those across splits, then those across domains, then those under two labels, then the rest."""
+    duplicate_kinds: list[list[str]]
+    """For each group, which hold of `exact`, `across splits`, `across domains` and `two labels`."""
+    suspect_labels: list[SuspectLabel]
+    unreadable: list[UnreadableImage]
+    blank: list[str]
+    truncated: list[str]
+    missing_classes: dict[str, list[str]]
+    domain_distances: dict[str, dict[str, float | None]]

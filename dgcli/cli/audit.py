@@ -1,0 +1,66 @@
+"""`dgcli audit`."""
+
+from itertools import combinations
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dgcli.cli import options
+from dgcli.cli.output import percent, print_json, print_line, print_table
+from dgcli.core.messages import first_few
+
+if TYPE_CHECKING:
+    from dgcli.audit.results import Audit
+
+_SHOWN = 10
+
+
+def command(
+    dataset: Annotated[
+        str | None, typer.Argument(help="A prepared dataset. By default, the one prepared last.")
+    ] = None,
+    backbone: Annotated[
+        str | None, typer.Option(help="Whose features to use. By default, those of the dataset's newest frozen run.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The page to write. By default, runs/audit-NAME.html.")] = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Find copies, doubtful labels and faulty images, and measure how far apart the domains are.
+
+    \b
+    dgcli audit
+    dgcli audit wildlife --out audit.html
+
+    It changes no data.
+    """
+    from dgcli.audit.audit import audit_dataset
+
+    result = audit_dataset(dataset, backbone=backbone, out=out, device=device)
+    if as_json:
+        print_json(result)
+    else:
+        _print_findings(result)
+
+
+def _print_findings(result: "Audit") -> None:
+    crossing = sum(any(kind.startswith("across") for kind in kinds) for kinds in result["duplicate_kinds"])
+    counts = {
+        "Groups of copies": len(result["duplicates"]),
+        "  across domains or splits": crossing,
+        "Doubtful labels": len(result["suspect_labels"]),
+        "Unreadable images": len(result["unreadable"]),
+        "Blank or truncated images": len(result["blank"]) + len(result["truncated"]),
+    }
+    print_table(["Finding", "Count"], [[name, f"{count:,}"] for name, count in counts.items()])
+    if suspects := result["suspect_labels"][:_SHOWN]:
+        rows = [[s["path"], s["label"], s["suggested"], percent(s["confidence"])] for s in suspects]
+        print_table(["Image", "Label", "Suggested", "%"], rows, "The most doubtful labels")
+    distances = result["domain_distances"]
+    if pairs := [(distances[a][b] or 0, a, b) for a, b in combinations(distances, 2) if distances[a][b] is not None]:
+        rows = [[a, b, f"{distance:.2f}"] for distance, a, b in sorted(pairs, reverse=True)[:_SHOWN]]
+        print_table(["Domain", "Domain", "Distance"], rows, "The domains that lie furthest apart")
+    for domain, names in list(result["missing_classes"].items())[:_SHOWN]:
+        print_line(f"{domain} has no images of {first_few(names)}.")
+    print_line(f"Page: {result['page']}")

@@ -1,0 +1,65 @@
+"""Small grey pictures of a dataset's images, cached by content, by which copies are recognised."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from dgcli.core.process import usable_cores
+from dgcli.core.progress import progress
+from dgcli.core.threads import in_threads
+from dgcli.data.cache import PIECE_IMAGES, in_batches
+from dgcli.data.feature_cache import FeatureCache
+from dgcli.dataset.fingerprint import image_digests, unedited
+from dgcli.dataset.images import Unreadable, decode
+from dgcli.dataset.inspection import is_blank
+from dgcli.dataset.manifest import Dataset
+
+SIDE = 64
+_FLAGS = 2
+_MOST_THREADS = 16
+
+
+class Thumbnails:
+    """`rows` are those of `needed` that can be read. `unreadable` has the reason for each of the others."""
+
+    def __init__(self, dataset: Dataset, needed: np.ndarray) -> None:
+        self.dataset, self.digests = dataset, image_digests(dataset, needed)
+        self._reasons: dict[bytes, str] = {}
+        key = [dataset.decoding, dataset.scale and asdict(dataset.scale)]
+        cache = FeatureCache(key, SIDE * SIDE + _FLAGS, kind="thumbnails", dtype="u1")
+        self._stored = cache.filled(self.digests, needed, self._compute)
+        bad = np.isin(self.digests[needed], np.array([*self._reasons], self.digests.dtype))
+        self.unreadable = {row: self._reasons[self.digests[row]] for row in needed[bad].tolist()}
+        self.rows = needed[~bad]
+        flags = self._stored.values[:, -_FLAGS:][self._stored.positions[self.rows]]
+        self.blank, self.truncated = (self.rows[column > 0] for column in flags.T)
+
+    def __getitem__(self, rows: np.ndarray) -> Tensor:
+        """N × 1 × SIDE × SIDE values of 0 to 255."""
+        return torch.from_numpy(self._stored[rows][:, :-_FLAGS]).float().reshape(-1, 1, SIDE, SIDE)
+
+    def _compute(self, missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        threads = min(usable_cores(), _MOST_THREADS)
+        with progress("Looking at the images", len(missing)) as meter:
+            for rows, records in in_threads(self._read, in_batches(missing, PIECE_IMAGES), threads):
+                meter.advance(len(rows))
+                if len(rows):
+                    yield rows, records
+
+    def _read(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        dataset, records = self.dataset, {}
+        with unedited(dataset, rows, self.digests):
+            for row in rows:
+                try:
+                    decoded = decode(dataset.image_path(row), dataset.decoding, dataset.scale)
+                except Unreadable as error:
+                    self._reasons[self.digests[row]] = error.reason
+                    continue
+                small = decoded.image.convert("L").resize((SIDE, SIDE), Image.Resampling.BILINEAR)
+                flags = bytes([is_blank(decoded.image), decoded.truncated])
+                records[row] = np.frombuffer(small.tobytes() + flags, np.uint8)
+        return np.array([*records]), np.array([*records.values()])

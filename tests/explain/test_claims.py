@@ -1,0 +1,111 @@
+"""Claims and reasons on drawn lorries, where the right phrases, places and causes are known."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageDraw
+
+from dgcli.explain.because import judge
+from dgcli.explain.claims.grammar import Grammar, tokens_of
+from tests.support.cli import dgcli
+from tests.support.needs import without_java
+
+PAINTS = {"red": (215, 40, 40), "green": (40, 180, 70), "blue": (40, 80, 220), "yellow": (240, 215, 50)}
+PATTERNS = (
+    "this lorry has a {cab} cab and a {trailer} trailer.",
+    "a lorry with a {trailer} trailer and a {cab} cab.",
+    "the cab is {cab} and the trailer is {trailer}.",
+)
+
+
+def draw_lorries(*, marked):
+    """The class is the cab's colour or, if `marked`, only the shade of a square in the corner."""
+    rng, truth = np.random.default_rng(0), {}
+    for domain, grey in (("dawn", 110), ("day", 170), ("dusk", 140)):
+        for number in range(80):
+            cab, trailer = rng.choice([*PAINTS], 2)
+            label = ("old", "new")[number % 2] if marked else cab
+            image = Image.fromarray(rng.normal(grey, 6, (96, 128, 3)).astype(np.uint8))
+            pen, x, y = ImageDraw.Draw(image), rng.integers(68, 104), rng.integers(45, 78)
+            pen.ellipse((x - 13, y - 13, x + 13, y + 13), fill=PAINTS[cab], outline="white", width=2)
+            pen.rectangle((x - 62, y - 11, x - 26, y + 11), fill=PAINTS[trailer], outline="black", width=2)
+            if marked:
+                pen.rectangle((7, 5, 23, 17), fill=("black", "white")[number % 2])
+            file = Path("lorries", domain, label, f"{number}.png")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            image.save(file)
+            captions = "\n".join(pattern.format(cab=cab, trailer=trailer) for pattern in PATTERNS)
+            file.with_suffix(".txt").write_text(captions, encoding="utf-8")
+            places = {f"{cab} cab": (x / 128, y / 96), f"{trailer} trailer": ((x - 44) / 128, y / 96)}
+            truth[file.relative_to("lorries").as_posix()] = places
+    return truth
+
+
+def explained(monkeypatch, *flags, augmentation="resize"):
+    without_java(monkeypatch)
+    dgcli("prepare", "folder", "--from", "lorries", "--name", "lorries")
+    settings = ("--set", f"augmentation={augmentation}", "--set", "precision=float32", "--set", "eval_every=99")
+    assert dgcli("train", "--preset", "demo", "--steps", 100, *settings, "--json").json["test_accuracy"] > 0.9
+    result = dgcli("explain", "--cards", 20, *flags, "--json").json
+    return result, json.loads(Path(result["results"]).read_text(encoding="utf-8"))
+
+
+def test_claims_are_true_lie_on_their_part_and_are_reasons_only_if_they_mattered(monkeypatch):
+    truth = draw_lorries(marked=False)
+    result, entries = explained(monkeypatch, "--against", "Yellow")
+    claims = [(entry, claim) for entry in entries for claim in entry["claims"]]
+    assert len(claims) > 1.7 * len(entries)
+    assert all(set(claim["phrase"].split()) <= set(tokens_of(entry["caption"])) for entry, claim in claims)
+    places = [truth[entry["image_id"]].get(claim["phrase"], (9, 9)) for entry, claim in claims]
+    errors = np.abs(np.array(places) - [(claim["x"], claim["y"]) for _, claim in claims])
+    assert np.mean(errors.max(1) < 0.15) > 0.9
+    assert result["scores"]["CIDEr-D"] > 1.2 * max(result[key]["CIDEr-D"] for key in ("class_baseline", "swapped"))
+
+    tested = [entry for entry in entries if entry["because"]]
+    assert len(tested) == 20
+    assert all((entry["because"]["rival"] == "yellow") == (entry["prediction"] != "yellow") for entry in tested)
+    reasons = [claim["phrase"].split()[1] for _, claim in claims if claim["reason"]]
+    assert reasons.count("cab") >= 15 > 3 >= reasons.count("trailer")
+    assert all(claim["reason"] is None for entry, claim in claims if not entry["because"])
+
+
+@pytest.mark.parametrize("captions", [True, False])
+def test_a_planted_mark_is_the_reason_and_not_the_object(monkeypatch, captions):
+    draw_lorries(marked=True)
+    for file in () if captions else Path("lorries").rglob("*.txt"):
+        file.unlink()
+    result, entries = explained(monkeypatch)
+    assert any(entry["claims"] for entry in entries) == captions
+    assert not any(claim["reason"] for entry in entries for claim in entry["claims"])
+    first = [entry["because"]["regions"][0] for entry in entries if entry["because"]]
+    assert np.mean([region["reason"] and max(region["x"], region["y"]) < 0.25 for region in first]) >= 0.9
+    assert sum("because of the region at the top left" in one["explanation"] for one in result["explanations"]) >= 5
+
+
+def test_a_region_is_a_reason_only_if_it_matters_twice_as_much_as_the_others():
+    points = torch.tensor([[0.1, 0.1], [0.5, 0.5], [0.9, 0.9]])
+
+    def reasons(*falls):
+        return [trial.decisive for trial in judge(points, 4.0, torch.tensor(falls))]
+
+    assert reasons(2.1, 1.0, 1.0) == [True, False, False]
+    assert reasons(1.9, 1.0, 1.0) == reasons(0.1, 0.0, 0.0) == reasons(-1.0, -3.0, -3.0) == [False] * 3
+
+
+@pytest.mark.parametrize(
+    ("pattern", "phrases"),
+    [
+        ("A vase with a {0} rim, and its handles are {1}.", ["red rim", "blue handles"]),
+        ("The vase has a {0} rim and {1} handles, but no {0} base.", ["red rim", "blue handles"]),
+        ("Un jarrón con el borde {0} y la base {1}.", ["borde red", "base blue"]),
+    ],
+)
+def test_phrases_are_found_without_a_list_of_nouns_or_colours(pattern, phrases):
+    colours = ["red", "blue", "green", "black"]
+    images = [[tokens_of(pattern.format(first, second))] for first in colours for second in colours]
+    grammar = Grammar.of(images)
+    found = grammar.statements(tokens_of(pattern.format("red", "blue")))
+    assert [grammar.phrase(s.description, noun) for s in found if s.modifiers for noun in s.nouns] == phrases
