@@ -18,7 +18,8 @@ test: install
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/python -m compileall -q dgcli builders
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 benchmark: install
 	$(BIN)/python -m tests.benchmarks

@@ -178,7 +178,7 @@ def _to_onnx(served: _Served, example: Tensor, model: TrainedModel) -> Any:
                 verbose=False,
             )
             assert program is not None
-            graph = program.model_proto
+            graph: Any = program.model_proto
     except MemoryError:
         raise
     except Exception as error:  # tracing and translating raise many kinds

@@ -35,9 +35,9 @@ class TrainedModel:
             say(f"The run used {precision}, which this device lacks; it is computed in float32.")
             precision = "float32"
         self.precision = precision
-        self.runtimes: tuple[Runtime, ...] = self.spec.runtimes or ("torch",) * len(part_specs(self.spec.backbone))
-        if self.device.type != "cpu":
-            self.runtimes = ("torch",) * len(self.runtimes)
+        self.runtimes: list[Runtime] = ["torch"] * len(part_specs(self.spec.backbone))
+        if self.spec.runtimes and self.device.type == "cpu":
+            self.runtimes = list(self.spec.runtimes)
         self.network.place(self.device, precision)
         self.backbone = (
             FrozenBackbone.of_run(run.backbone_file, self.spec.backbone, self.device, precision)

@@ -77,7 +77,7 @@ def test_lists_named_by_domain_and_split_as_domainnet_has_them():
     assert (
         list(zip(dataset.samples.domain, dataset.samples.split, strict=True)) == [(0, "train")] * 3 + [(1, "test")] * 3
     )
-    assert "--table" in refusal("images/art_train.txt", "--from", "images/art_test.txt")
+    assert "only the last counts" in prepare("images/art_train.txt", "--from", "images/art_test.txt").err
 
 
 def test_a_test_list_that_repeats_its_domain_as_in_pacs():

@@ -3,6 +3,10 @@
 import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
 import tomllib
 from pathlib import Path
 
@@ -11,9 +15,13 @@ import pytest
 import dgcli as package
 from dgcli import listing, open_run
 from dgcli.cli.main import COMMANDS
+from dgcli.sweep.local import Local
+from dgcli.training import pilot
 from tests.support.cli import dgcli, dgcli_process
-from tests.support.needs import ROOT, hub_model
+from tests.support.needs import ROOT
 from tests.support.plugins import install_package
+from tests.support.small_models import save_small_dinov2
+from tests.support.sweeps import Inline
 from tests.support.toy import FROZEN, toy_dataset, toy_folder
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,13 +39,25 @@ def commands(name):
     return [shlex.split(line)[1:] for block in blocks(name, "sh") for line in block.splitlines()]
 
 
-def test_the_tutorial_runs_as_typed():
-    hub_model("facebook/dinov2-small")
+def test_the_tutorial_leads_to_a_file_that_answers_without_dgcli_or_torch(monkeypatch):
+    """As typed, but for fewer steps and a small backbone."""
+    monkeypatch.setattr(pilot, "BACKBONES", ((f"hf:{save_small_dinov2(Path('dinov2').absolute())}",),))
+    monkeypatch.setattr(Local, "execute", lambda _, *arguments, **options: Inline().execute(*arguments, **options))
     toy_folder(Path("photos"), per_class=4, domains=2).joinpath("dim").rename("photos/river")
-    outputs = [dgcli(*command).out for command in commands("tutorial.md")]
-    assert "Test accuracy on river" in outputs[1]
+    toy_folder(Path("this-week"), per_class=4, domains=1, seed=1)
+    smaller = ("--steps", 40, "--image-size", 32)
+    printed = "".join(dgcli(*c, *smaller * (c[0] in ("train", "sweep"))).out for c in commands("tutorial.md"))
+    assert all(words in printed for words in ("Doubtful labels", "Test accuracy on river", "on a new source"))
     assert "RIDG" in Path("report.html").read_text(encoding="utf-8")
-    assert "photos/river/red/00.png" in outputs[-1].replace(os.sep, "/")
+
+    Path("bare").mkdir()
+    for pattern in ("numpy", "numpy.libs", "PIL", "pillow.libs", "onnxruntime"):
+        for folder in Path(sysconfig.get_path("platlib")).glob(pattern):
+            Path("bare", folder.name).symlink_to(folder)
+    shutil.copy("photos/river/red/00.png", "animal.jpg")
+    script = [sys.executable, "-S", "-P", "-c", blocks("tutorial.md", "python")[0]]
+    served = subprocess.run(script, env=os.environ | {"PYTHONPATH": "bare"}, capture_output=True, encoding="utf-8")
+    assert served.stdout.split()[:1] == ["red"], served.stderr
 
 
 def test_a_method_from_another_package():

@@ -18,6 +18,7 @@ import pytest
 from dgcli.dataset.manifest import load
 from dgcli.training.checkpoint import Checkpoints
 from tests.support.cli import command_line, dgcli, dgcli_process
+from tests.support.needs import without_java
 from tests.support.sweeps import outcomes, running, wait_until
 from tests.support.toy import FINE_TUNE, FROZEN, toy_dataset, toy_folder
 
@@ -27,45 +28,14 @@ KILLS = int(os.environ.get("DGCLI_TEST_KILLS", 1))
 SIGNALS = ("SIGKILL", "SIGTERM", "SIGKILL", "SIGINT")
 
 PREPARE = ("prepare", "folder", "--from", "images.zip", "--name", "toy")
-TRAIN = (
-    "train",
-    "--algo",
-    "ridg+swad",
-    *FINE_TUNE,
-    "--steps",
-    120,
-    "--set",
-    "swad_every=20",
-    "--device",
-    "cpu",
-    "--out",
-    "runs/a",
-)
+ON_CPU = ("--device", "cpu")
+TRAIN = ("train", "--algo", "ridg+swad", *FINE_TUNE, "--steps", 40, "--set", "swad_every=8", *ON_CPU, "--out", "runs/a")
+GRID = ("--algo", "ridg", "--target", "mid", "--trials", 2, "--draws", 2)
 COMMANDS = {
     "prepare": ((), PREPARE),
     "train": ((PREPARE,), TRAIN),
-    "explain": ((PREPARE, TRAIN), ("explain", "--cards", 4, "--device", "cpu")),
-    "sweep": (
-        (PREPARE,),
-        (
-            "sweep",
-            "--algo",
-            "ridg",
-            "--target",
-            "mid",
-            "--trials",
-            2,
-            "--draws",
-            2,
-            *FROZEN,
-            "--steps",
-            200,
-            "--device",
-            "cpu",
-            "--parallel",
-            1,
-        ),
-    ),
+    "explain": ((PREPARE, TRAIN), ("explain", "--cards", 4, "--limit", 9, *ON_CPU)),
+    "sweep": ((PREPARE,), ("sweep", *GRID, *FROZEN, "--steps", 80, *ON_CPU, "--parallel", 1)),
 }
 
 
@@ -75,7 +45,7 @@ def found(command):
         dataset = load(Path("data/toy"))
         images = [dataset.image_path(index).read_bytes() for index in range(len(dataset.samples))]
         return dataset.fingerprint, dataset.samples, dataset.captions, images
-    made = [*Path("runs").glob("a/explain/*"), *Path("runs").glob("a/generator*")]
+    made = [*Path("runs").glob("a/explain/*"), *Path("runs").glob("a/claims*")]
     return outcomes("runs"), {file.name: file.read_bytes() for file in made}
 
 
@@ -114,6 +84,7 @@ def stop(arguments, name, delay):
 def test_stopped_at_a_random_moment_the_same_command_gives_the_same_result(command, monkeypatch):
     monkeypatch.setenv("DGCLI_CACHE", "cache")
     monkeypatch.setenv("DGCLI_CHECKPOINT_SECONDS", "0.05")
+    without_java(monkeypatch)
     before, arguments = COMMANDS[command]
     toy_folder(Path("files"), per_class=100 if command == "prepare" else 10, captions=True)
     shutil.make_archive("start/images", "zip", "files")

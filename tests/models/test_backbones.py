@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from dgcli.explain.heatmaps import GradCam
 from dgcli.inference.model import TrainedModel
-from dgcli.models import text_encoders
+from dgcli.models import class_names, text_encoders
 from dgcli.models.backbones import load_backbone, rebuild_backbone
 from dgcli.runs.folder import RunFolder
 from tests.support.cli import dgcli, dgcli_process
@@ -116,7 +116,7 @@ def test_zero_shot_is_the_cosine_between_image_and_class_name(frozen):
         open_clip.create_model(f"local-dir:{folder}").eval(),
         open_clip.get_tokenizer(f"local-dir:{folder}"),
     )
-    prompts = [[prompt.format(name) for prompt in text_encoders._PROMPTS] for name in ("blue", "green", "red")]
+    prompts = [[prompt.format(name) for prompt in class_names._PROMPTS] for name in ("blue", "green", "red")]
     names = F.normalize(torch.stack([clip.encode_text(tokenizer(own), normalize=True).mean(0) for own in prompts]))
     pixels = torch.randint(256, (3, 16, 16, 3), dtype=torch.uint8)
     images = ((pixels / 255 - torch.tensor([0.4, 0.5, 0.6])) / torch.tensor([0.2, 0.3, 0.4])).permute(0, 3, 1, 2)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import pydoc
 import random
 import signal
@@ -122,10 +123,10 @@ def test_mypy_rejects_a_misspelt_key_of_a_result():
         "dgcli.predict(run, 'a.png')[0]['lable']",
         "run.record['setings']",
     ]
-    # In the project's folder, to use its settings and its cache.
+    # In the project's folder, to use its settings. Other libraries' types take most of mypy's time.
     script = Path("script.py").absolute()
     script.write_text("\n".join(lines), encoding="utf-8")
-    command = [sys.executable, "-m", "mypy", script]
+    command = [sys.executable, "-m", "mypy", "--no-site-packages", "--cache-dir", os.devnull, script]
     printed = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8").stdout.splitlines()
     errors = [line for line in printed if "script.py:" in line and "error:" in line]
     assert [int(line.partition("script.py:")[2].split(":")[0]) for line in errors] == [5, 6, 7, 8], printed

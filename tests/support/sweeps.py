@@ -10,7 +10,7 @@ from dgcli.dataset.manifest import Dataset, Samples
 from dgcli.runs.folder import runs_under
 
 QUICK = {"backbone": "tiny-cnn", "frozen": True, "image_size": 32, "steps": 20, "preset": "laptop"}
-QUICK_FLAGS = ["--backbone", "tiny-cnn", "--frozen", "--image-size", 32, "--device", "cpu"]
+QUICK_FLAGS = ["--preset", "laptop", "--backbone", "tiny-cnn", "--frozen", "--image-size", 32, "--device", "cpu"]
 
 
 class Inline:

@@ -91,9 +91,10 @@ def test_two_sweeps_share_a_folder_and_one_outlives_its_worker(start):
     assert written == {path: path.stat().st_mtime_ns for path in written}
 
 
-def test_workers_cover_the_visible_cards_or_the_cores(monkeypatch):
+def test_workers_cover_the_visible_gpus_or_the_cores(monkeypatch):
     monkeypatch.setattr(local, "usable_cores", lambda: 8)
     monkeypatch.setattr(local, "_WORKER_BYTES", 1)
+    monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
 
     def shares(executor, frozen):

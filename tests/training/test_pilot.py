@@ -1,7 +1,6 @@
 """The preset `auto`: what its pilot sees, chooses and stores."""
 
 import shutil
-import socket
 from pathlib import Path
 
 import numpy as np
@@ -155,11 +154,9 @@ def test_it_uses_what_is_cached_and_says_so(small_backbones):
 
 def test_with_no_network_and_nothing_cached_it_says_what_to_download(monkeypatch):
     toy_dataset(per_class=5)
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
-        monkeypatch.setenv("HF_HUB_CACHE", str(Path("hub").absolute()))
-        refused = dgcli_process("train", "--device", "cpu", status=2)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(Path("hub").absolute()))
+    refused = dgcli_process("train", "--device", "cpu", status=2)
     assert "hf download google/siglip2-base-patch16-224" in refused.err
 
 

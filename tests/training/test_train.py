@@ -90,15 +90,15 @@ def replace_target_with_noise(name):
 )
 def test_nothing_of_the_target_or_of_test_captions_reaches_the_model(algo, base):
     toy_dataset()
-    results = {}
+    results, writer = {}, ("--sentences", "generator") * (algo == "ridg")
     for name in ("clean", "noisy"):
         replace_target_with_noise(name)
         flags = ("--algo", algo, "--dataset", name, "--seed", 5, "--out", f"run-{name}", "--set", "eval_every=5")
         results[name] = train(*flags, base=base, steps=30).json
-        dgcli("explain", "toy-images/dark/red/00.png", "--run", f"run-{name}", "--device", "cpu")
+        dgcli("explain", "toy-images/dark/red/00.png", "--run", f"run-{name}", "--device", "cpu", *writer)
     assert results["clean"]["test_accuracy"] > results["noisy"]["test_accuracy"]
     assert results["clean"]["selected_step"] == results["noisy"]["selected_step"]
-    for file in ("model.safetensors", "generator.safetensors"):  # each holds its weights and its vocabulary
+    for file in (f"{name}.safetensors" for name in ("model", "calibration", "claims", *writer[1:])):
         assert Path("run-clean", file).read_bytes() == Path("run-noisy", file).read_bytes()
 
 
@@ -174,10 +174,10 @@ def test_a_dataset_prepared_again_is_noticed_by_runs_and_caches():
     assert "prepared again" in dgcli("evaluate", "run", status=2).err
     assert dgcli("evaluate", "run", "--dataset", "toy", "--domain", "mid", "--json").json["domains"]["mid"]["n"] == 30
     assert train(base=FROZEN).json["run"] != first["run"]
-    assert len(list(Path("cache/features").glob("*.h5"))) == 2
+    assert len(list(Path("cache/features").glob("*.features"))) == 1
 
 
-def test_a_loss_that_runs_away_stops_the_run_with_its_cause():
+def test_a_loss_that_diverges_stops_the_run_with_its_cause():
     toy_dataset()
     flags = ("--out", "run", "--set", "lr=1e30", "--set", "optimizer=sgd")
     assert "Lower lr" in train(*flags, status=1).err

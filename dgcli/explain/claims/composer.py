@@ -71,7 +71,7 @@ class Composer:
         # In a large corpus, a clause that only one person wrote is often a slip.
         self._clauses = [clause for clause, count in uses.items() if count > (len(cut) > 2000)]
         self._assertions = [[said for said in clause.assertions if said] for clause in self._clauses]
-        self._places = [self._same_place[[said.part for said in own]].any(0) for own in self._assertions]
+        self._places = [np.asarray(self._same_place[[said.part for said in own]].any(0)) for own in self._assertions]
         self._scorer = lru_cache(200_000)(consensus.candidate)
         self._vectors = consensus.matrix([clause.tokens for clause in self._clauses])
         lengths = np.arange(consensus.lengths.max() + 1)
@@ -93,7 +93,7 @@ class Composer:
             opening = tokens.index(statement.modifiers[0], statement.start) if statement.modifiers else statement.start
             opening = statement.start if grammar.noun_first else opening
             words = tuple("a" if word == "an" else word for word in tokens[start:opening])
-            is_whole = self.phrases.subject in map(grammar.part, statement.nouns)
+            is_whole = any(grammar.part(noun) == self.phrases.subject for noun in statement.nouns)
             assertions = tuple(self._assertion(statement, noun) for noun in statement.nouns)
             yield Clause(tokens[start:end], (words, is_whole), assertions or (None,))
             start = end

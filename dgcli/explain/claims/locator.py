@@ -82,9 +82,9 @@ def fit_locator(
     weights = (mass * mass.mean()).clamp(min=1e-4).rsqrt()  # rare parts are not drowned by common ones
     apart = torch.from_numpy(mentions.together).clamp(max=1).fill_diagonal_(0) * (mass / mass.max().clamp(min=1e-4))
     with torch.no_grad():
-        locator.usual += (usual + 0.1).log()
-        locator.namer_bias += (usual.sum(0) + 0.1).log()
-        locator.presence_bias += named[rows].mean(0).logit(0.01)
+        locator.usual.add_((usual + 0.1).log())
+        locator.namer_bias.add_((usual.sum(0) + 0.1).log())
+        locator.presence_bias.add_(named[rows].mean(0).logit(0.01))
     others = [parameter for parameter in locator.parameters() if parameter is not locator.queries]
     optimizer = torch.optim.Adam([{"params": [locator.queries]}, {"params": others}], betas=(0.9, 0.98), fused=True)
     for step in range(fitting.steps):
