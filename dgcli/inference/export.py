@@ -104,7 +104,6 @@ def export(
         raise UserError(
             f"{run.path} has {size / 1e9:.1f} GB of weights, and one ONNX file holds 2. Use a smaller backbone."
         )
-    require_space(out.absolute().parent, size, str(out))
     say(f"Exporting {run.path}")
     graph, resize = _to_onnx(served, pixels[:2], model), _resize_rule(model.spec.preprocessing)
     metadata = {"classes": model.spec.classes, "resize": resize}
@@ -113,6 +112,7 @@ def export(
     graph.producer_name, graph.producer_version = "dgcli", version("dgcli")
     with writing_outputs([out]):
         remove_partials(out.parent, out.name)
+        require_space(out.parent, size, str(out))
         with replacing(out) as scratch:
             scratch.write_bytes(graph.SerializeToString())
             difference = _check(scratch, served, pixels)

@@ -98,14 +98,14 @@ def test_a_region_is_a_reason_only_if_it_matters_twice_as_much_as_the_others():
 @pytest.mark.parametrize(
     ("pattern", "phrases"),
     [
-        ("A vase with a {0} rim, and its handles are {1}.", ["red rim", "blue handles"]),
-        ("The vase has a {0} rim and {1} handles, but no {0} base.", ["red rim", "blue handles"]),
-        ("Un jarrón con el borde {0} y la base {1}.", ["borde red", "base blue"]),
+        ("A vase with a {0} rim, and its handles are {1}.", ["pink rim", "blue handles"]),
+        ("The vase has a {0} rim and {1} handles, but no {0} base.", ["pink rim", "blue handles"]),
+        ("Un jarrón con el borde {0} y la base {1}.", ["borde pink", "base blue"]),
     ],
 )
 def test_phrases_are_found_without_a_list_of_nouns_or_colours(pattern, phrases):
-    colours = ["red", "blue", "green", "black"]
+    colours = ["pink", "blue", "green", "black"]
     images = [[tokens_of(pattern.format(first, second))] for first in colours for second in colours]
     grammar = Grammar.of(images)
-    found = grammar.statements(tokens_of(pattern.format("red", "blue")))
+    found = grammar.statements(tokens_of(pattern.format("pink", "blue")))
     assert [grammar.phrase(s.description, noun) for s in found if s.modifiers for noun in s.nouns] == phrases

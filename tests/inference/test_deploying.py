@@ -33,8 +33,8 @@ def test_the_temperature_makes_the_confidence_match_the_accuracy():
     logits = 2 * torch.randn(4000, 5, generator=generator)
     labels = torch.multinomial(logits.softmax(1), 1, generator=generator)[:, 0]
     assert (temperature := fit_temperature(3 * logits, labels)) == pytest.approx(3, rel=0.06)
-    assert confidence(3 * logits, temperature).mean() == pytest.approx(
-        (logits.argmax(1) == labels).float().mean(), abs=0.02
+    assert confidence(3 * logits, temperature).mean().item() == pytest.approx(
+        (logits.argmax(1) == labels).float().mean().item(), abs=0.02
     )
 
 

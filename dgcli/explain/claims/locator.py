@@ -15,7 +15,22 @@ from torch.nn import functional as F
 from dgcli.explain.claims.phrases import Mentions
 from dgcli.explain.patches import CENTRES, SIDE, Patches
 
-_NEARNESS = torch.exp(-(torch.cdist(CENTRES, CENTRES) * SIDE).square() / 2)
+_FAINTEST_LOGIT = -20
+"""Anything fainter would soon give subnormal numbers, which some processors are very slow with."""
+_NEARNESS = (-(torch.cdist(CENTRES, CENTRES) * SIDE).square() / 2).clamp(min=_FAINTEST_LOGIT).exp()
+
+
+_AROUND = _NEARNESS ** (1 / 9)
+_BANDS = (
+    torch.cat(
+        [
+            (-((along - torch.linspace(0, 1, count)[:, None]) * (count - 1)).square()).clamp(min=_FAINTEST_LOGIT).exp()
+            for along, count in ((CENTRES[:, 1], 8), ((2 * CENTRES[:, 0] - 1).abs(), 4))
+        ]
+    )
+    * 5
+)
+"""By height and by distance from the middle, where a part tends to be. Weak features need this most."""
 
 
 @dataclass(frozen=True)
@@ -25,10 +40,12 @@ class LocatorFitting:
     steps: int = 300
     batch: int = 32
     lr: float = 0.03
-    decay: float = 0.02
+    decay: float = 0.06
     dropout: float = 0.1
     presence: float = 0.3
     """The weight of telling from a part's best patches whether captions name it at all."""
+    compactness: float = 0.3
+    """The weight of keeping a part's attention in one place."""
     repulsion: float = 0.3
     """The weight of keeping apart parts that one caption names together."""
 
@@ -37,6 +54,7 @@ class Locator(nn.Module):
     def __init__(self, features: int, looks: int, parts: int, modifiers: int) -> None:
         super().__init__()
         self.queries = nn.Parameter(torch.zeros(parts, features))
+        self.habits = nn.Parameter(torch.zeros(parts, len(_BANDS)))
         self.namer = nn.Parameter(torch.zeros(looks, modifiers))
         self.namer_bias = nn.Parameter(torch.zeros(modifiers))
         # What is not read from pixels, such as "long", is drawn from each part's usual modifiers.
@@ -51,15 +69,20 @@ class Locator(nn.Module):
         locator.load_state_dict(weights)
         return locator.requires_grad_(False)
 
-    def attend(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Images x parts x patches, and for each part how well its best patches match."""
-        logits = self.queries @ features.mT
-        attention = logits.softmax(2)
-        return attention, logits.amax(2) - attention.amax(2).log() - np.log(SIDE**2)
+    def attend(self, features: Tensor, kept: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
+        """Images x parts x patches, and for each part how well its best patches match. `kept` is dropout's mask."""
+        logits = (self.queries * kept).expand(len(features), -1, -1) @ features.mT + self.habits @ _BANDS
+        best = logits.detach().amax(2, keepdim=True)
+        weights = (logits - best).clamp(min=_FAINTEST_LOGIT).exp()
+        return weights / weights.sum(2, keepdim=True), best[..., 0] + weights.mean(2).log()
 
     def name(self, attention: Tensor, looks: Tensor) -> Tensor:
         """Images x parts x modifiers, as the attended pixels suggest."""
-        return attention @ (looks @ (3 * self.namer) + self.namer_bias).softmax(2)
+        return attention @ self.name_patches(looks).mT
+
+    def name_patches(self, looks: Tensor) -> Tensor:
+        """Images x modifiers x patches."""
+        return ((3 * self.namer.T).expand(len(looks), -1, -1) @ looks.mT + self.namer_bias[:, None]).softmax(1)
 
     def log_likelihood(self, attention: Tensor, looks: Tensor) -> Tensor:
         mixed = torch.lerp(self.usual.softmax(1), self.name(attention, looks), self.read_share.sigmoid())
@@ -90,16 +113,18 @@ def fit_locator(
     for step in range(fitting.steps):
         rate = fitting.lr * min(1, 2 - 2 * step / fitting.steps)
         optimizer.param_groups[0]["lr"], optimizer.param_groups[1]["lr"] = rate, 2 * rate
-        batch = rng.choice(rows, min(fitting.batch, len(rows)), replace=False)
-        features, looks = patches.features[batch].float(), patches.looks[batch].float()
+        batch = torch.from_numpy(rng.choice(rows, min(fitting.batch, len(rows)), replace=False))
+        features, looks = (values.index_select(0, batch).float() for values in (patches.features, patches.looks))
         kept = torch.from_numpy(rng.random((len(batch), 1, features.shape[2])) >= fitting.dropout)
-        attention, strength = locator.attend(features * kept)
+        attention, strength = locator.attend(features, kept)
         naming = -(shares[batch] * locator.log_likelihood(attention, looks)).sum(2).mean(0) * weights
         presence = F.binary_cross_entropy_with_logits(strength + locator.presence_bias, named[batch], reduction="none")
         unit = F.normalize(attention, dim=2)
         overlap = (unit @ unit.detach().mT).mean(0) * apart
         loss = naming + fitting.presence * presence.mean(0) + fitting.repulsion * overlap.mean(1)
-        (loss + fitting.decay * locator.queries.square().sum(1)).sum().backward()
+        spread = 1 - ((attention @ _AROUND) * attention).sum(2).mean(0)
+        size = locator.queries.square().sum(1) + locator.habits.square().sum(1)
+        (loss + fitting.compactness * spread + fitting.decay * size).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
     return locator.requires_grad_(False)
@@ -109,6 +134,9 @@ def points_of(attention: Tensor) -> Tensor:
     """The centre of each map's heaviest cluster, as x and y from 0 to 1. A mean would fall between two wings."""
     point = CENTRES[(attention @ _NEARNESS).argmax(-1)]
     for _ in range(2):
-        near = attention * torch.exp(-((point[..., None, :] - CENTRES) * SIDE).square().sum(-1) / 8)
+        near = (
+            attention
+            * (-((point[..., None, :] - CENTRES) * SIDE).square().sum(-1) / 8).clamp(min=_FAINTEST_LOGIT).exp()
+        )
         point = near @ CENTRES / near.sum(-1, keepdim=True)
     return point
