@@ -17,20 +17,19 @@ from dgcli.explain.patches import CENTRES, SIDE, Patches
 
 _FAINTEST_LOGIT = -20
 """Anything fainter would soon give subnormal numbers, which some processors are very slow with."""
-_NEARNESS = (-(torch.cdist(CENTRES, CENTRES) * SIDE).square() / 2).clamp(min=_FAINTEST_LOGIT).exp()
 
 
-_AROUND = _NEARNESS ** (1 / 9)
-_BANDS = (
-    torch.cat(
-        [
-            (-((along - torch.linspace(0, 1, count)[:, None]) * (count - 1)).square()).clamp(min=_FAINTEST_LOGIT).exp()
-            for along, count in ((CENTRES[:, 1], 8), ((2 * CENTRES[:, 0] - 1).abs(), 4))
-        ]
-    )
-    * 5
-)
-"""By height and by distance from the middle, where a part tends to be. Weak features need this most."""
+def _bell(distances: Tensor, width: float) -> Tensor:
+    return (-(distances / width).square() / 2).clamp(min=_FAINTEST_LOGIT).exp()
+
+
+def _bands(along: Tensor, count: int) -> Tensor:
+    return _bell(along - torch.linspace(0, 1, count)[:, None], 0.7 / (count - 1))
+
+
+_NEARNESS, _AROUND = (_bell(torch.cdist(CENTRES, CENTRES), patches / SIDE) for patches in (1, 3))
+_BANDS = 5 * torch.cat([_bands(CENTRES[:, 1], 8), _bands((2 * CENTRES[:, 0] - 1).abs(), 4)])
+"""By height and by distance from the middle, for where a part tends to be. Weak features need this most."""
 
 
 @dataclass(frozen=True)
@@ -134,9 +133,6 @@ def points_of(attention: Tensor) -> Tensor:
     """The centre of each map's heaviest cluster, as x and y from 0 to 1. A mean would fall between two wings."""
     point = CENTRES[(attention @ _NEARNESS).argmax(-1)]
     for _ in range(2):
-        near = (
-            attention
-            * (-((point[..., None, :] - CENTRES) * SIDE).square().sum(-1) / 8).clamp(min=_FAINTEST_LOGIT).exp()
-        )
+        near = attention * _bell((point[..., None, :] - CENTRES).norm(dim=-1), 2 / SIDE)
         point = near @ CENTRES / near.sum(-1, keepdim=True)
     return point
