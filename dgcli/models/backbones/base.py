@@ -92,7 +92,7 @@ class Backbone(nn.Module):
 
 def tokens_as_grid(tokens: Tensor, side: int) -> Tensor:
     """N x T x C to N x C x side x side, without the class and register tokens, which come first."""
-    return tokens[:, -side * side :].mT.unflatten(2, (side, side))
+    return tokens[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
 
 
 @contextmanager
