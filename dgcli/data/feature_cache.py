@@ -5,7 +5,8 @@ stop at any moment or later damage costs only the records that it touched.
 """
 
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,10 +42,10 @@ class FeatureCache:
         records = self._records()
         found = _find(records, wanted)
         if (found < 0).any():
-            with locked(self.path.with_suffix(".lock"), f"the cache {self.path}", wait=True):
+            with self._locked():
                 missing = np.sort(needed[first[_find(self._repaired(), wanted) < 0]])
                 if len(missing):
-                    require_space(self.path.parent, len(missing) * self.record.itemsize, f"The cache {self.path.name}")
+                    self._require_space(len(missing))
                     for rows, features in compute(missing):
                         self._append(digests[rows], features)
                 records = self._records()
@@ -52,6 +53,20 @@ class FeatureCache:
         positions = np.full(len(digests), len(records))
         positions[needed] = np.where(found < 0, len(records), found)[repeats]
         return StoredRows(records["values"], positions)
+
+    @contextmanager
+    def appending(self, count: int) -> Iterator[Callable[[np.ndarray, np.ndarray], None]]:
+        """For up to `count` records that are computed on the way to something else. It takes digests and values."""
+        with self._locked():
+            self._repaired()
+            self._require_space(count)
+            yield self._append
+
+    def _locked(self) -> AbstractContextManager[object]:
+        return locked(self.path.with_suffix(".lock"), f"the cache {self.path}", wait=True)
+
+    def _require_space(self, count: int) -> None:
+        require_space(self.path.parent, count * self.record.itemsize, f"The cache {self.path.name}")
 
     def _records(self) -> np.ndarray:
         try:

@@ -15,11 +15,11 @@ from dgcli.explain import wording
 from dgcli.explain.because import Hider, Trial, regions_to_try
 from dgcli.explain.heatmaps import GradCam
 from dgcli.explain.narrator import Narration, PlacedPhrase
-from dgcli.explain.patches import SIDE
 from dgcli.explain.results import Because, Claim, Description, Place, Region
 from dgcli.explain.subjects import Subjects
 from dgcli.inference.model import TrainedModel
 from dgcli.inference.predict import top_guesses
+from dgcli.models.patch_grid import SIDE
 
 _TOP, _BATCH, _MOST_REASONS = 3, 8, 2
 

@@ -14,10 +14,11 @@ from dgcli.data.texts import Corpus
 from dgcli.explain import generator
 from dgcli.explain.claims.describer import Describer
 from dgcli.explain.claims.reader import Sightings
-from dgcli.explain.patches import SIDE, PatchReader
+from dgcli.explain.patches import PatchReader
 from dgcli.explain.subjects import Subjects
 from dgcli.inference.model import TrainedModel
 from dgcli.models.captioning.beam_search import BeamOptions, decode
+from dgcli.models.patch_grid import SIDE
 
 Writer = Literal["claims", "generator"]
 

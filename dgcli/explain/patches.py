@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from dgcli.core.devices import autocast
@@ -17,11 +17,8 @@ from dgcli.data.transforms import Preprocessing
 from dgcli.dataset.manifest import Dataset
 from dgcli.explain.subjects import Subjects
 from dgcli.inference.model import TrainedModel
-from dgcli.models.backbones.base import Backbone
 from dgcli.models.extraction import Extraction
-
-SIDE = 16
-"""Every backbone's grid is brought to this many patches a side."""
+from dgcli.models.patch_grid import SIDE, PatchGrid, finest
 
 Grids = Iterator[tuple[np.ndarray, Tensor]]
 """Batches of rows, each with its N x C x H x W features on the CPU."""
@@ -35,27 +32,6 @@ _OPPONENTS = torch.tensor([[0.3, 0.59, 0.11], [1, -1, 0], [0.5, 0.5, -1]])
 _LEVELS = 4
 
 
-class _Grid(nn.Module):
-    """A backbone's patches, each of length 1, no finer than `SIDE`. A backbone without any gives mean colours."""
-
-    def __init__(self, backbone: Backbone, blank: Tensor) -> None:
-        super().__init__()
-        self.backbone = backbone
-        self.has_patches = True
-        try:
-            with torch.no_grad():
-                self.shape = tuple(backbone.forward_with_grid(blank)[1].shape[1:])
-        except NotImplementedError:
-            self.has_patches, self.shape = False, (blank.shape[1], SIDE, SIDE)
-        self.shrinks = not self.has_patches or self.shape[1] > SIDE
-        self.shape = (self.shape[0], SIDE, SIDE) if self.shrinks else self.shape
-
-    def forward(self, images: Tensor) -> Tensor:
-        grid = (self.backbone.forward_with_grid(images)[1] if self.has_patches else images).float()
-        grid = F.interpolate(grid, (SIDE, SIDE), mode="bilinear") if self.shrinks else grid
-        return F.normalize(grid).flatten(1)
-
-
 class PatchReader:
     """Of joined backbones, or an ensemble, it reads the one with the finest grid."""
 
@@ -63,8 +39,8 @@ class PatchReader:
         self.model = model
         size = model.spec.preprocessing.size
         blank = torch.zeros(1, 3 + model.spec.architecture.context, size, size, device=model.device)
-        grids = [_Grid(backbone, blank).eval() for backbone in model.predictor.backbones()]
-        self.part = max(range(len(grids)), key=lambda part: (grids[part].has_patches, grids[part].shape[1]))
+        grids = [PatchGrid(backbone, blank) for backbone in model.predictor.backbones()]
+        self.part = finest(grids)
         self.grid = grids[self.part]
         if not self.grid.has_patches:
             warn(f"{model.spec.backbone.name} gives no grid of patches, so places are found by colour alone.")
@@ -75,26 +51,14 @@ class PatchReader:
         return self._computed(subjects, rows)
 
     def extraction(self, dataset: Dataset, preprocessing: Preprocessing) -> Extraction:
-        spec, model = self.grid.backbone.spec, self.model
-        assert model.backbone
-        return Extraction(
-            replace(spec, features=int(np.prod(self.grid.shape))),
-            f"{model.backbone.parts[self.part].digest} patches",
-            lambda: self.grid,
-            dataset,
-            replace(preprocessing, mean=spec.mean, std=spec.std),
-            model.device,
-            model.precision,
-            workers=None,
-            kind="patches",
-            dtype="<f2",
-        )
+        assert self.model.backbone
+        return self.grid.extraction(self.model.backbone.extraction(self.part, dataset, preprocessing))
 
     def _cached(self, subjects: Subjects, dataset: Dataset, indices: np.ndarray, rows: np.ndarray) -> Grids:
         extraction = self.extraction(dataset, subjects.preprocessing)
         stored, _ = extraction.cached_or_in_torch(indices[rows], self.model.runtimes[self.part])
         for batch in in_batches(rows, _BATCH):
-            yield batch, torch.from_numpy(stored[indices[batch]]).float().unflatten(1, self.grid.shape)
+            yield batch, self.grid.patches_of(torch.from_numpy(stored[indices[batch]]))
 
     def _computed(self, subjects: Subjects, rows: np.ndarray) -> Grids:
         spec, model = self.grid.backbone.spec, self.model
@@ -104,7 +68,7 @@ class PatchReader:
                 images = from_bytes(subjects.pixels(batch).to(model.device), preprocessing)
                 with torch.no_grad(), autocast(model.device, model.precision):
                     grid = self.grid(model.network.with_context(images))
-                yield batch, grid.cpu().unflatten(1, self.grid.shape)
+                yield batch, self.grid.patches_of(grid.cpu())
                 meter.advance(len(batch))
 
 

@@ -55,7 +55,7 @@ class Extraction:
         keys = digests.copy()
         for index in np.flatnonzero((sizes > 0) & (sizes < _STEADY_BATCH)):
             keys[index] = hashlib.sha256(b"%d%b" % (sizes[index], digests[index])).digest()[:16]
-        return self.cache(runtime).filled(keys, needed, lambda missing: self._compute(missing, digests, sizes, runtime))
+        return self.cache(runtime).filled(keys, needed, lambda missing: self.compute(missing, digests, sizes, runtime))
 
     def cached_or_in_torch(self, needed: np.ndarray, runtime: Runtime) -> tuple[StoredRows, Runtime]:
         try:
@@ -85,7 +85,7 @@ class Extraction:
                 sizes[piece] = min(len(piece), size)
         return sizes
 
-    def _compute(
+    def compute(
         self, missing: np.ndarray, digests: np.ndarray, sizes: np.ndarray, runtime: Runtime
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         dataset, on_cpu = self.dataset, self.device.type == "cpu"
@@ -112,7 +112,7 @@ class Extraction:
             )
         ]
         with one_core_per_call():
-            network = self._in_openvino(threads) if runtime == "openvino" else self._in_torch()
+            network = self.in_openvino(threads) if runtime == "openvino" else self._in_torch()
             with long_work(
                 f"Extracting {self.kind} with {self.spec.name}", "image", len(missing), workers=threads
             ) as meter:
@@ -120,7 +120,7 @@ class Extraction:
                     yield rows, features
                     meter.advance(len(rows))
 
-    def _in_openvino(self, threads: int) -> Callable[[Tensor], Tensor]:
+    def in_openvino(self, threads: int) -> Callable[[Tensor], Tensor]:
         size = self.preprocessing.size
         compiled = compiled_backbone(self.spec.name, self._network, self.load, size, self.precision, threads)
         return lambda images: torch.cat([compiled(image) for image in images.split(1)])

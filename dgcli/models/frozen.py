@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +29,7 @@ from dgcli.models.backbones.base import Backbone, BackboneSpec
 from dgcli.models.backbones.joined import JoinedBackbone, join_features, joined_spec, part_specs
 from dgcli.models.converted import compiled_backbone
 from dgcli.models.extraction import Extraction, network_identity
+from dgcli.models.patch_grid import KeepingPatches, PatchGrid, finest
 from dgcli.models.tensors import read_description, read_weights, write_weights
 
 BACKBONE_FORMAT = Format("dgcli-backbone", 1, "Restore it from a copy, or delete the run's folder and train again.")
@@ -99,19 +100,32 @@ class FrozenBackbone:
         needed: np.ndarray,
         workers: int | None = None,
         runtime: RuntimeSetting | Sequence[Runtime] = "torch",
+        *,
+        keep_patches: bool = False,
     ) -> FeatureInputs:
         """Only the rows in `needed` are computed, and can be read. `runtime` may name one for each part."""
         settings = [runtime] * len(self.parts) if isinstance(runtime, str) else runtime
         rows, self.runtimes = [], []
-        for part, setting in zip(self.parts, settings, strict=True):
-            own = replace(preprocessing, mean=part.spec.mean, std=part.spec.std)
-            extraction = Extraction(
-                part.spec, part.digest, part.load, dataset, own, self.device, self.precision, workers
-            )
+        for number, (part, setting) in enumerate(zip(self.parts, settings, strict=True)):
+            extraction = self.extraction(number, dataset, preprocessing, workers)
+            if keep_patches:
+                grid = partial(self._grid_if_finest, number, preprocessing.size)
+                extraction = KeepingPatches(**vars(extraction), grid=grid)
             stored, chosen = extraction.cached_or_in_torch(needed, self._choose_runtime(setting, part, dataset))
             rows.append(stored)
             self.runtimes.append(chosen)
         return FeatureInputs(rows[0] if len(rows) == 1 else _JoinedRows(rows), self.device)
+
+    def extraction(
+        self, number: int, dataset: Dataset, preprocessing: Preprocessing, workers: int | None = None
+    ) -> Extraction:
+        part = self.parts[number]
+        own = replace(preprocessing, mean=part.spec.mean, std=part.spec.std)
+        return Extraction(part.spec, part.digest, part.load, dataset, own, self.device, self.precision, workers)
+
+    def _grid_if_finest(self, number: int, size: int) -> PatchGrid | None:
+        grids = [PatchGrid(part.load(), torch.zeros(1, 3, size, size)) for part in self.parts]
+        return grids[number] if number == finest(grids) else None
 
     def in_openvino(self, preprocessing: Preprocessing, threads: int) -> Callable[[Tensor], Tensor]:
         """From one image's bytes to its features, for `threads` threads at once. Raises `Unsupported`."""

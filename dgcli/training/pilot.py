@@ -57,6 +57,8 @@ def run_pilot(dataset: Dataset, splits: Splits, settings: Settings, device: torc
         with suppress(UserError):  # there is none yet, or a damaged one that is made again
             return _FORMAT.read(file).model_copy(update={"warnings": warnings})
         say(f"Pilot: trying {', '.join(b.spec.name for b in backbones)} on {len(sample.rows):,} source images")
+        if dataset.captions:  # the last candidate has all the parts, of which only one's patches are read
+            backbones[-1].features(dataset, preprocessing, sample.rows, workers, settings.runtime, keep_patches=True)
         tried = []
         for backbone, names in zip(backbones, directions, strict=True):
             own = replace(preprocessing, mean=backbone.spec.mean, std=backbone.spec.std)

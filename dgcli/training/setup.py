@@ -165,7 +165,10 @@ class TrainingSetup:
         inputs: Inputs
         if self.frozen:
             rows, runtime = joined({"": needed}, splits.test), self.recipe.settings.runtime
-            inputs = self.frozen.features(self.dataset, preprocessing, rows, self.workers, runtime)
+            captioned = bool(self.dataset.captions)
+            inputs = self.frozen.features(
+                self.dataset, preprocessing, rows, self.workers, runtime, keep_patches=captioned
+            )
             self.spec = replace(self.spec, runtimes=tuple(self.frozen.runtimes))
         elif pack == "native":
             inputs = CachedImageInputs(self.dataset, pack, needed, preprocessing, self.device, self.workers)

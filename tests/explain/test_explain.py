@@ -82,7 +82,7 @@ def test_the_gallery_works_offline_filters_and_keeps_names_as_text():
     for domain in toy_folder(Path("images")).iterdir():
         (domain / "red").rename(domain / ODD)
     for number in range(4):
-        shutil.copy(f"images/dim/green/0{number}.png", f"images/mid/blue/0{number}.png")
+        shutil.copy(f"images/mid/green/0{number}.png", f"images/mid/blue/0{number}.png")
     dgcli("prepare", "folder", "--from", "images", "--name", "toy")
     train("--target", "mid", "--target", "light", base=FINE_TUNE)
     done = dgcli("explain", "--json")

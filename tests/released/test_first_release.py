@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from onnxruntime import InferenceSession
+from PIL import Image
 
 from dgcli import open_run
 from tests.support.cli import dgcli
@@ -74,6 +77,15 @@ def test_its_finished_run_opens_reports_and_is_not_trained_again(expected):
     assert dgcli(*then["command"], "--json").json["test_accuracy"] == then["test_accuracy"]
     assert table() == expected["report"]
     assert results() == before
+
+
+def test_its_finished_run_exports(expected):
+    then = expected["finished"]
+    exported = dgcli("export", "runs/finished", "--json").json
+    size = exported["resize"]["size"]
+    image = Image.open(then["image"]).convert("RGB").resize((size, size), Image.Resampling.BILINEAR)
+    probability = InferenceSession(exported["file"]).run(None, {"pixels": np.asarray(image)[None]})[0]
+    assert probability.max() == pytest.approx(then["probability"], abs=1e-3)
 
 
 def test_its_half_finished_runs_and_sweep_resume_to_the_same_figures(expected):

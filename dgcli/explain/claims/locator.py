@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dgcli.explain.claims.phrases import Mentions
-from dgcli.explain.patches import CENTRES, SIDE, Patches
+from dgcli.explain.patches import CENTRES, Patches
+from dgcli.models.patch_grid import SIDE
 
 _FAINTEST_LOGIT = -20
 """Anything fainter would soon give subnormal numbers, which some processors are very slow with."""
