@@ -33,7 +33,9 @@ BACKBONES = (
 """The cheaper first. A second name is tried only if the first cannot be loaded."""
 
 _STRENGTHS = (10, 3, 1, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
-_SMALLEST_GAIN = 0.005
+_TIED_LOSS = 0.005
+_TIED_ERROR = 0.01
+"""Joining backbones more than doubles the time of training and of every prediction."""
 _FORMAT = RecordFormat[Pilot](Format("dgcli-pilot", 1, "Delete it."), Pilot)
 
 
@@ -52,7 +54,7 @@ def run_pilot(dataset: Dataset, splits: Splits, settings: Settings, device: torc
     images = [sample.digests, sample.classes, sample.labels.tolist(), sample.folds.tolist(), dataset.decoding]
     models = [[b.spec.name, b.digest, d is None] for b, d in zip(backbones, directions, strict=True)]
     asked = [asdict(preprocessing), settings.head_init, settings.l2_sp, settings.precision, settings.runtime]
-    file = cache_entry("pilots", [images, models, asked, _STRENGTHS, _SMALLEST_GAIN], ".json")
+    file = cache_entry("pilots", [images, models, asked, _STRENGTHS, _TIED_LOSS, _TIED_ERROR], ".json")
     with locked(file.with_suffix(".lock"), "the pilot", wait=True):
         with suppress(UserError):  # there is none yet, or a damaged one that is made again
             return _FORMAT.read(file).model_copy(update={"warnings": warnings})
@@ -141,12 +143,12 @@ def _best_head(name: str, features: Tensor, sample: PilotSample, names: Tensor |
                 loss=losses.mean().item(),
             )
             tried.append(_Tried(scores, errors.numpy(), losses.numpy()))
-    return tried[_first_that_ties([one.losses for one in tried])]
+    return tried[_first_that_ties([one.losses for one in tried], _TIED_LOSS)]
 
 
 def _choose(tried: list[_Tried], sample: PilotSample) -> Pilot:
     best = max(tried, key=lambda one: one.candidate.accuracy)
-    chosen = tried[_first_that_ties([one.errors for one in tried])]
+    chosen = tried[_first_that_ties([one.errors for one in tried], _TIED_ERROR)]
     scores = ", ".join(f"{one.candidate.backbone} {100 * one.candidate.accuracy:.1f}%" for one in tried)
     held_out = "each source left out in turn" if sample.by_source else "parts of the one source left out in turn"
     verdict = "it is the most accurate" if chosen is best else "it is cheaper, and ties with the most accurate"
@@ -156,10 +158,10 @@ def _choose(tried: list[_Tried], sample: PilotSample) -> Pilot:
     )
 
 
-def _first_that_ties(costs: list[np.ndarray]) -> int:
-    """With the lowest mean, that is: within `_SMALLEST_GAIN`, or one standard error of the difference by image."""
+def _first_that_ties(costs: list[np.ndarray], margin: float) -> int:
+    """With the lowest mean, that is: within `margin`, or one standard error of the difference by image."""
     gaps = np.array(costs) - min(costs, key=np.mean)
-    return int(np.argmax(gaps.mean(1) <= np.maximum(_SMALLEST_GAIN, gaps.std(1) / np.sqrt(gaps.shape[1]))))
+    return int(np.argmax(gaps.mean(1) <= np.maximum(margin, gaps.std(1) / np.sqrt(gaps.shape[1]))))
 
 
 def describe(pilot: Pilot) -> str:
