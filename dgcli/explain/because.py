@@ -18,7 +18,7 @@ RADIUS = 0.12
 """Of a region, as a share of the side of what the model sees."""
 
 _REGIONS, _FEWEST_OTHERS = 6, 3
-_LEAST_RATIO, _LEAST_SHARE, _LEAST_FALL = 2.0, 0.05, 0.1
+_LEAST_RATIO, _LEAST_SHARE, _LEAST_FALL = 2.0, 0.1, 0.1
 _APART = 1.5 * RADIUS
 _MOST_THREADS = 16
 

@@ -45,7 +45,6 @@ class Narration:
     sightings: Sightings | None = None
 
     def claims(self, row: int) -> list[PlacedPhrase]:
-        """What the sentence says, and was read at a place."""
         if not (self.sentences and self.describer and self.sightings):
             return []
         seen = self.sightings

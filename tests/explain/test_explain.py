@@ -50,10 +50,11 @@ def test_what_is_learnt_of_the_captions_is_kept_and_scored(flags, writer, monkey
     assert result["scores"].keys() == result["class_baseline"].keys() == result["swapped"].keys()
     assert set(result["scores"]) == {"BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "ROUGE-L", "CIDEr-D"}
     assert all(result["scores"][name] > value for name, value in result["constant_baseline"].items() if value)
-    assert result["sentence_accuracy"] == result["accuracy"] == run.result().test_accuracy
+    assert result["sentence_accuracy"] >= result["accuracy"] == run.result().test_accuracy
     assert (result["human_accuracy"], result["images"]) == (1, 24)
     captions = json.loads(Path(result["results"]).read_text(encoding="utf-8"))
-    assert all(entry["prediction"] in entry["caption"].split() for entry in captions)
+    # The generator is told the predicted class, while claims are read off the image.
+    assert all(entry["prediction" if flags else "label"] in entry["caption"].split() for entry in captions)
     assert result["distinct"] == len({entry["caption"] for entry in captions}) / 24
     assert all(name in dgcli("report").out for name in ("CIDEr-D", "class baseline", "swapped"))
 

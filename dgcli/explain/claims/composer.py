@@ -6,9 +6,10 @@ grammar. Only clauses that were read off the image are offered, and the choice a
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain, zip_longest
 
 import numpy as np
 
@@ -23,17 +24,17 @@ Slot = tuple[Tokens, bool]
 
 @dataclass(frozen=True)
 class Composing:
-    """Chosen on source validation images; see docs/explanations.md."""
+    """Chosen with each source left out in turn; see docs/explanations.md."""
 
-    least_confidence: float = 0.5
-    claim_bonus: float = 0.15
+    least_confidence: float = 0.25
+    claim_bonus: float = 0.1
     """What each claim adds to a sentence's merit, as a share of its expected score."""
     most_rewarded: int = 3
-    unplaced_cost: float = 0.3
+    unplaced_cost: float = 0.08
     """What each part costs that is spoken of without a place."""
-    frames: int = 16
+    frames: int = 32
     choices: int = 8
-    refined: int = 3
+    refined: int = 6
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class Composer:
         uses = Counter(clause for clauses in cut for clause in clauses if all(clause.assertions))
         # In a large corpus, a clause that only one person wrote is often a slip.
         self._clauses = [clause for clause, count in uses.items() if count > (len(cut) > 2000)]
+        numbers = {clause: number for number, clause in enumerate(self._clauses)}
+        self._own_clauses = [tuple(numbers.get(clause) for clause in clauses) for clauses in cut]
         self._assertions = [[said for said in clause.assertions if said] for clause in self._clauses]
         self._places = [np.asarray(self._same_place[[said.part for said in own]].any(0)) for own in self._assertions]
         self._scorer = lru_cache(200_000)(consensus.candidate)
@@ -124,7 +127,12 @@ class Composer:
             score = max(float(expected[columns] @ values) * length, 0) + 1e-3
             return score * self._factor([each for clause in chosen for each in worth[clause]])
 
-        drafts = sorted(filter(None, dict.fromkeys(self._fill(f, options) for f in frames)), key=merit, reverse=True)
+        filled = [self._fill(frame, options) for frame in frames]
+        # Changing one clause at a time does not reach every good caption, so those are starts too.
+        for caption in retrieved:
+            holding = [clause if clause in worth else None for clause in self._own_clauses[caption]]
+            filled.append(self._fill(self._frames[caption], options, holding))
+        drafts = sorted(filter(None, dict.fromkeys(filled)), key=merit, reverse=True)
         refined = []
         for draft in drafts[: self.composing.refined]:
             for position in range(len(draft)):
@@ -163,11 +171,14 @@ class Composer:
         bonus = self.composing.claim_bonus * sum(claims[: self.composing.most_rewarded])
         return (1 + bonus) * (1 - self.composing.unplaced_cost) ** (len(worth) - len(claims))
 
-    def _fill(self, frame: tuple[Slot, ...], options: dict[Slot, list[int]]) -> tuple[int, ...]:
+    def _fill(
+        self, frame: tuple[Slot, ...], options: dict[Slot, list[int]], preferred: Sequence[int | None] = ()
+    ) -> tuple[int, ...]:
         """A slot that nothing fits is left out, unless it opens the sentence."""
         chosen: tuple[int, ...] = ()
-        for slot in frame:
-            clause = next((c for c in options.get(slot, ()) if self._is_new(c, chosen)), None)
+        for slot, first in zip_longest(frame, preferred):
+            offered = chain([first], options.get(slot, ()))
+            clause = next((c for c in offered if c is not None and self._is_new(c, chosen)), None)
             if clause is not None:
                 chosen += (clause,)
             elif not chosen:

@@ -32,17 +32,16 @@ _MOST_IMAGES, _MOST_CAPTIONS = 4000, 10
 _PATCH_FEATURES, _CONTEXT_FEATURES = 96, 128
 _WHITENING = 0.5
 _AXES_IMAGES = 96
+_FEWEST_CLAIMS, _LIKELY, _SURE = 2, 0.5, 0.7
 
 
 @dataclass(frozen=True)
 class Expecting:
-    """Kernel ridge regression from an image to its captions' n-grams. Chosen on source validation images."""
+    """Kernel ridge regression from an image to its captions' n-grams. Chosen with each source left out in turn."""
 
-    context_weight: float = 0.5
-    phrase_weight: float = 0.5
-    penalty: float = 1.0
-    guidance: float = 0.3
-    """How much to prefer what sets the image apart from the training images of its predicted class."""
+    context_weight: float = 0.1
+    phrase_weight: float = 0.1
+    penalty: float = 0.3
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,6 @@ class Memory:
 
     contexts: Tensor
     readings: Tensor
-    labels: Tensor
 
 
 @dataclass
@@ -97,7 +95,7 @@ class Describer:
     @classmethod
     def fit(cls, source: PatchReader, training: Subjects, seed: int) -> "Describer | None":
         """None if too few images have captions to learn any phrase."""
-        assert training.dataset is not None and training.indices is not None and training.labels is not None
+        assert training.dataset is not None and training.indices is not None
         written = [[tokens_of(c) for c in training.dataset.captions_of(index)] for index in training.indices.tolist()]
         rows = np.flatnonzero([any(own) for own in written])
         rows = rows[evenly(len(rows), _MOST_IMAGES)]
@@ -112,7 +110,7 @@ class Describer:
         reader = fit_reader(phrases, phrases.count(captions), patches, context, seeded_rng(seed, "claims"))
         pieces = np.array_split(np.arange(len(rows)), -(-len(rows) // 64))
         readings = torch.cat([_reading(reader.read(patches[piece], context[piece])) for piece in pieces])
-        return cls(captions, phrases, encoding, reader, Memory(context, readings, torch.tensor(training.labels[rows])))
+        return cls(captions, phrases, encoding, reader, Memory(context, readings))
 
     def read(self, source: PatchReader, subjects: Subjects) -> Sightings:
         batches = self.encoding.patches(source, subjects, np.arange(len(subjects.paths)))
@@ -122,13 +120,13 @@ class Describer:
     def sentences(self, sightings: Sightings, subjects: Subjects) -> list[str]:
         contexts, sentences = self.encoding.context(subjects, np.arange(len(subjects.paths))), []
         with progress("Writing sentences", len(contexts)) as meter:
-            for row, expected in enumerate(self._expected_references(sightings, contexts, subjects.predicted)):
+            for row, expected in enumerate(self._expected_references(sightings, contexts)):
                 sentences.append(text_of(self.composer.compose(sightings, row, expected)))
                 meter.advance()
         return sentences
 
-    def _expected_references(self, sightings: Sightings, contexts: Tensor, predicted: Tensor) -> Iterator[np.ndarray]:
-        memory, consensus, guidance = self.memory, self.composer.consensus, self.expecting.guidance
+    def _expected_references(self, sightings: Sightings, contexts: Tensor) -> Iterator[np.ndarray]:
+        memory, consensus = self.memory, self.composer.consensus
         among_training = self._kernel(memory.contexts, memory.readings)
         factor = torch.linalg.cholesky(among_training + self.expecting.penalty * torch.eye(len(among_training)))
         per_image = np.bincount(consensus.image_of)[consensus.image_of]
@@ -137,14 +135,20 @@ class Describer:
         for rows in torch.arange(len(contexts)).split(256):
             weights = torch.cholesky_solve(self._kernel(contexts[rows], readings[rows]).T, factor).T
             weights += (1 - weights.sum(1, keepdim=True)) / len(factor)
-            of_class = F.normalize((predicted[rows, None] == memory.labels).float(), p=1)
-            yield from (references @ own.numpy() for own in (1 + guidance) * weights - guidance * of_class)
+            yield from (references @ own.numpy() for own in weights)
 
     def assertions(self, sentence: str, sightings: Sightings, row: int) -> list[Assertion]:
-        """What any sentence says that was also read off the image, at a place."""
+        """What a sentence says that was read at a place; and if that is little, sure phrases of other parts."""
         said = {a.part: a for clause in self.composer.clauses_of(tokens_of(sentence)) for a in clause.assertions if a}
         least = self.composing.least_confidence
-        return [a for a in said.values() if sightings.placed[row, a.part] and a.confidence(sightings, row) >= least]
+        claims = [a for a in said.values() if sightings.placed[row, a.part] and a.confidence(sightings, row) >= least]
+        confidence, modifiers = sightings.confidence[row].max(1)
+        for part in torch.where(sightings.placed[row] & (confidence >= _SURE))[0].tolist():  # the commonest first
+            if len(claims) < _FEWEST_CLAIMS and not self.reader.readout.same_place[part, [*said]].any():
+                phrase = self.phrases.grammar.phrase(self.phrases.modifiers[modifiers[part]], self.phrases.parts[part])
+                said[part] = Assertion(phrase, part, (int(modifiers[part]),))
+                claims.append(said[part])
+        return claims
 
     def phrase_at(self, sightings: Sightings, row: int, point: Sequence[float], reach: float) -> str | None:
         """The nearest part within `reach` of a point, with its likeliest modifier."""
@@ -153,7 +157,7 @@ class Describer:
         if distances[part] > reach:
             return None
         confidence, modifier = sightings.confidence[row, part].max(0)
-        description = self.phrases.modifiers[modifier] if confidence >= self.composing.least_confidence else ""
+        description = self.phrases.modifiers[modifier] if confidence >= _LIKELY else ""
         return self.phrases.grammar.phrase(description, self.phrases.parts[part])
 
     @cached_property

@@ -1,6 +1,7 @@
 """Finding what a caption says of what: "a long orange bill" gives `long` and `orange` to `bill`.
 
-The only words known beforehand are English function words. Nouns and modifiers are told apart by where they stand.
+The only words known beforehand are English function words and a few such as "colour". Nouns and modifiers are told
+apart by where they stand.
 """
 
 import re
@@ -32,6 +33,8 @@ _ENGLISH = {
     }.items()
     for word in words.split()
 }
+PROPERTY_NOUNS = frozenset({"color", "colors", "colour", "colours", "coloring", "colouring", "shape", "size"})
+"""They name no thing, and so have no place."""
 _MODIFIERS = r"M(?:[,&v]*M)*"
 _PREDICATE = r"r?cv*M(?:[,&vw]*M)*(?![MNo])"
 _STATEMENT = re.compile(

@@ -1,8 +1,8 @@
 """Learning where each part is from captions alone.
 
-Each part attends to patches by their features. Its modifiers must then be named from the raw colour and texture of
-those patches, by one namer that all parts share. Features would give the class away from anywhere; pixels do so only
-at the right place.
+Each part attends to patches by their features and looks. Its modifiers must then be named from the raw colour and
+texture of those patches, by one namer that all parts share. Features would give the class away from anywhere; pixels
+do so only at the right place.
 """
 
 from dataclasses import dataclass
@@ -29,8 +29,10 @@ def _bands(along: Tensor, count: int) -> Tensor:
 
 
 _NEARNESS, _AROUND = (_bell(torch.cdist(CENTRES, CENTRES), patches / SIDE) for patches in (1, 3))
-_BANDS = 5 * torch.cat([_bands(CENTRES[:, 1], 8), _bands((2 * CENTRES[:, 0] - 1).abs(), 4)])
+_BANDS = 2 * torch.cat([_bands(CENTRES[:, 1], 8), _bands((2 * CENTRES[:, 0] - 1).abs(), 4)])
 """By height and by distance from the middle, for where a part tends to be. Weak features need this most."""
+_LOOKS_WEIGHT = 4
+"""A CNN's features spread far around an object, and only the pixels tell where it ends."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class LocatorFitting:
     steps: int = 300
     batch: int = 32
     lr: float = 0.03
-    decay: float = 0.06
+    decay: float = 0.03
     dropout: float = 0.1
     presence: float = 0.3
     """The weight of telling from a part's best patches whether captions name it at all."""
@@ -54,6 +56,7 @@ class Locator(nn.Module):
     def __init__(self, features: int, looks: int, parts: int, modifiers: int) -> None:
         super().__init__()
         self.queries = nn.Parameter(torch.zeros(parts, features))
+        self.look_queries = nn.Parameter(torch.zeros(parts, looks))
         self.habits = nn.Parameter(torch.zeros(parts, len(_BANDS)))
         self.namer = nn.Parameter(torch.zeros(looks, modifiers))
         self.namer_bias = nn.Parameter(torch.zeros(modifiers))
@@ -69,9 +72,11 @@ class Locator(nn.Module):
         locator.load_state_dict(weights)
         return locator.requires_grad_(False)
 
-    def attend(self, features: Tensor, kept: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
+    def attend(self, patches: Patches, kept: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
         """Images x parts x patches, and for each part how well its best patches match. `kept` is dropout's mask."""
-        logits = (self.queries * kept).expand(len(features), -1, -1) @ features.mT + self.habits @ _BANDS
+        count = len(patches.features)
+        logits = (self.queries * kept).expand(count, -1, -1) @ patches.features.mT + self.habits @ _BANDS
+        logits = logits + (_LOOKS_WEIGHT * self.look_queries).expand(count, -1, -1) @ patches.looks.mT
         best = logits.detach().amax(2, keepdim=True)
         weights = (logits - best).clamp(min=_FAINTEST_LOGIT).exp()
         return weights / weights.sum(2, keepdim=True), best[..., 0] + weights.mean(2).log()
@@ -108,23 +113,26 @@ def fit_locator(
         locator.usual.add_((usual + 0.1).log())
         locator.namer_bias.add_((usual.sum(0) + 0.1).log())
         locator.presence_bias.add_(named[rows].mean(0).logit(0.01))
-    others = [parameter for parameter in locator.parameters() if parameter is not locator.queries]
-    optimizer = torch.optim.Adam([{"params": [locator.queries]}, {"params": others}], betas=(0.9, 0.98), fused=True)
+    queries = [locator.queries, locator.look_queries]
+    others = [parameter for name, parameter in locator.named_parameters() if not name.endswith("queries")]
+    optimizer = torch.optim.Adam([{"params": queries}, {"params": others}], betas=(0.9, 0.98), fused=True)
     for step in range(fitting.steps):
         rate = fitting.lr * min(1, 2 - 2 * step / fitting.steps)
         optimizer.param_groups[0]["lr"], optimizer.param_groups[1]["lr"] = rate, 2 * rate
         batch = torch.from_numpy(rng.choice(rows, min(fitting.batch, len(rows)), replace=False))
         features, looks = (values.index_select(0, batch).float() for values in (patches.features, patches.looks))
         kept = torch.from_numpy(rng.random((len(batch), 1, features.shape[2])) >= fitting.dropout)
-        attention, strength = locator.attend(features, kept)
+        attention, strength = locator.attend(Patches(features, looks), kept)
         naming = -(shares[batch] * locator.log_likelihood(attention, looks)).sum(2).mean(0) * weights
         presence = F.binary_cross_entropy_with_logits(strength + locator.presence_bias, named[batch], reduction="none")
         unit = F.normalize(attention, dim=2)
         overlap = (unit @ unit.detach().mT).mean(0) * apart
         loss = naming + fitting.presence * presence.mean(0) + fitting.repulsion * overlap.mean(1)
         spread = 1 - ((attention @ _AROUND) * attention).sum(2).mean(0)
-        size = locator.queries.square().sum(1) + locator.habits.square().sum(1)
-        (loss + fitting.compactness * spread + fitting.decay * size).sum().backward()
+        size = torch.cat([*queries, locator.habits], 1).square().sum(1)
+        # Early on, compactness would fix a faint part at whichever place it tries first.
+        compactness = fitting.compactness * min(1, max(0, 3 * step / fitting.steps - 1))
+        (loss + compactness * spread + fitting.decay * size).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
     return locator.requires_grad_(False)

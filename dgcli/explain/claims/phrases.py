@@ -10,6 +10,7 @@ from dgcli.explain.claims.grammar import Grammar, Tokens
 
 _MOST_PARTS, _MOST_MODIFIERS = 40, 48
 _FEWEST_IMAGES = 3
+_FEWEST_SHARED, _LEAST_OVER_CHANCE, _MOST_TOGETHER = 50, 1.8, 0.15
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,25 @@ class Phrases:
                         named[row, part] = here[part] = 1
                 together += here[:, None] * here
         alone = together.diagonal()
-        return Mentions(said, named, together * sum(map(len, images)) / (alone[:, None] * alone).clip(min=1))
+        together *= sum(map(len, images)) / (alone[:, None] * alone).clip(min=1)
+        synonyms = _synonyms(said, together)
+        return Mentions(synonyms.astype(np.float32) @ said, named @ synonyms, together)
+
+
+def _synonyms(said: np.ndarray, together: np.ndarray) -> np.ndarray:
+    """Parts x parts, such as `bill` and `beak`: no caption names both, and different captions say the same of them."""
+    unit = said / np.linalg.norm(said, axis=2, keepdims=True).clip(min=1)
+    described = said.any(2).astype(np.float32)
+    both, usual = described.T @ described, unit.sum(0) / described.sum(0).clip(min=1)[:, None]
+    agreement = np.tensordot(unit, unit, ((0, 2), (0, 2))) / both.clip(min=1)
+    alike = (both >= _FEWEST_SHARED) & (agreement > _LEAST_OVER_CHANCE * usual @ usual.T)
+    return np.eye(len(both), dtype=bool) | (alike & (together < _MOST_TOGETHER))
 
 
 @dataclass(frozen=True)
 class Mentions:
     said: np.ndarray
-    """Images x parts x modifiers: how many captions use the phrase."""
+    """Images x parts x modifiers: how many captions use the phrase, or a synonym."""
     named: np.ndarray
     """Images x parts: whether any caption names the part."""
     together: np.ndarray

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dgcli.explain.claims.grammar import PROPERTY_NOUNS
 from dgcli.explain.claims.locator import Locator, LocatorFitting, fit_locator, points_of, shares_of
 from dgcli.explain.claims.phrases import Mentions, Phrases
 from dgcli.explain.claims.regression import affine, platt_scaling, ridge
@@ -16,12 +17,12 @@ _BATCH = 64
 _FEWEST_IMAGES = 3
 _AGREEING_DISTANCE = 0.1
 _LEAST_AGREEMENT = 0.6
-_LEAST_GAIN = 0.05
+_LEAST_GAIN = 0.01
 _LEAST_PRESENCE_FIT = 0.5
 _LEAST_VISIBILITY = 0.6
 _FAINTEST_SHARE = 0.05
-_SAME_PLACE = 0.9
-_EVIDENCE_WEIGHTS = (1.0, 0.5, 0.5, 0.2)
+_SAME_PLACE, _LIKE_THE_WHOLE = 0.9, 0.65
+_EVIDENCE_WEIGHTS = (0.5, 0.25, 0.5, 0.2)
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class _Attended:
 
 
 def _attend(locators: list[Locator], patches: Patches) -> _Attended:
-    maps, strengths = map(torch.stack, zip(*(locator.attend(patches.features) for locator in locators), strict=True))
+    maps, strengths = map(torch.stack, zip(*(locator.attend(patches) for locator in locators), strict=True))
     attention, (first, second) = maps.mean(0), points_of(maps)
     named = torch.stack([locator.name(attention, patches.looks) for locator in locators]).mean(0)
     found = (named.sqrt(), attention @ patches.looks, attention @ patches.features, strengths.mean(0)[..., None])
@@ -128,10 +129,11 @@ def fit_readout(
         faintest.append(found[named[:, part], part, -1].quantile(_FAINTEST_SHARE) - _EVIDENCE_WEIGHTS[-1] / 2)
     optional = torch.tensor(presence_fit) >= _LEAST_PRESENCE_FIT
     agreement = (torch.cat(agree) & named).sum(0) / named.sum(0)
-    locatable = (agreement >= _LEAST_AGREEMENT) & (
-        optional | (_gain(locators, halves, mentions, patches) >= _LEAST_GAIN)
-    )
-    locatable &= torch.tensor([part != phrases.subject for part in phrases.parts])
+    informative = _gain(locators, halves, mentions, patches) >= _LEAST_GAIN
+    subject = torch.tensor([part == phrases.subject for part in phrases.parts])
+    whole = subject | (likeness[subject & informative] >= _LIKE_THE_WHOLE).any(0)  # such as `feathers`
+    whole |= torch.tensor([part in PROPERTY_NOUNS for part in phrases.parts])
+    locatable = (agreement >= _LEAST_AGREEMENT) & (optional | informative) & ~whole
     return Readout(
         torch.stack(weights), locatable, optional & locatable, torch.stack(faintest), likeness >= _SAME_PLACE
     )
@@ -166,6 +168,6 @@ def _gain(locators: list[Locator], halves: list[np.ndarray], mentions: Mentions,
         usual = F.normalize(shares[own].sum(0) + 0.1, p=1).log()
         for rows in np.array_split(others, -(-len(others) // _BATCH)):
             batch = patches[rows]
-            looked = locator.log_likelihood(locator.attend(batch.features)[0], batch.looks)
+            looked = locator.log_likelihood(locator.attend(batch)[0], batch.looks)
             total += (shares[rows] * (looked - usual)).sum((0, 2))
     return total / shares.sum((0, 2)).clamp(min=1)
