@@ -1,5 +1,6 @@
 """Testing what carried a decision: regions of one size are hidden in turn, and the class's lead is measured again."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -63,6 +64,17 @@ def judge(points: Tensor, lead: float, falls: Tensor) -> list[Trial]:
     decisive = falls >= (_LEAST_RATIO * elsewhere).clamp(min=max(_LEAST_SHARE * abs(lead), _LEAST_FALL))
     rows = zip(points.tolist(), falls.tolist(), elsewhere.tolist(), decisive.tolist(), strict=True)
     return [Trial(x, y, *measured) for (x, y), *measured in rows]
+
+
+def distinct_reasons(trials: list[Trial], claims: int) -> list[int]:
+    """The decisive trials, strongest first. The first `claims` are claims, and speak for any region that they cover."""
+    kept: list[int] = []
+    for number in sorted(range(len(trials)), key=lambda n: (n >= claims, -trials[n].fall)):
+        trial = trials[number]
+        covered = any(math.dist((trial.x, trial.y), (trials[n].x, trials[n].y)) < RADIUS for n in kept)
+        if trial.decisive and (number < claims or not covered):
+            kept.append(number)
+    return sorted(kept, key=lambda n: -trials[n].fall)
 
 
 class Hider:

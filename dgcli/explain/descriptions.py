@@ -12,7 +12,7 @@ from dgcli.core.progress import progress
 from dgcli.data.cache import in_batches
 from dgcli.data.transforms import Box
 from dgcli.explain import wording
-from dgcli.explain.because import Hider, Trial, regions_to_try
+from dgcli.explain.because import Hider, Trial, distinct_reasons, regions_to_try
 from dgcli.explain.heatmaps import GradCam
 from dgcli.explain.narrator import Narration, PlacedPhrase
 from dgcli.explain.results import Because, Claim, Description, Place, Region
@@ -79,8 +79,10 @@ def describe(
         if trials:
             rival, logits = examined[row].rival, subjects.logits[row]
             regions = _regions(trials, placed, narration, row, window)
+            reasons = _reasons_in_words([regions[number] for number in distinct_reasons(trials, len(placed))])
+            regions.sort(key=lambda region: -region["fall"])
             because = Because(rival=classes[rival], lead=float(logits.max() - logits[rival]), regions=regions)
-            explanation = wording.tested(name, classes[rival], _reasons_in_words(regions), sentence)
+            explanation = wording.tested(name, classes[rival], reasons, sentence)
         described.append(
             {
                 "path": subjects.names[row],
@@ -113,13 +115,12 @@ def _regions(
         *(claim.phrase for claim in placed),
         *(narration.phrase_at(row, t.x, t.y) for t in trials[len(placed) :]),
     ]
-    regions: list[Region] = [
+    return [
         {"phrase": phrase, **_place(t.x, t.y, window), "fall": t.fall, "elsewhere": t.elsewhere, "reason": t.decisive}
         for phrase, t in zip(phrases, trials, strict=True)
     ]
-    return sorted(regions, key=lambda region: -region["fall"])
 
 
 def _reasons_in_words(regions: list[Region]) -> list[str]:
-    named = (r["phrase"] or f"region at the {wording.place_in_words(r['x'], r['y'])}" for r in regions if r["reason"])
+    named = (r["phrase"] or f"region at the {wording.place_in_words(r['x'], r['y'])}" for r in regions)
     return [*dict.fromkeys(named)][:_MOST_REASONS]

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image, ImageDraw
 
-from dgcli.explain.because import judge
+from dgcli.explain.because import distinct_reasons, judge
 from dgcli.explain.claims.grammar import Grammar, tokens_of
 from tests.support.cli import dgcli
 from tests.support.needs import without_java
@@ -93,6 +93,12 @@ def test_a_region_is_a_reason_only_if_it_matters_twice_as_much_as_the_others():
 
     assert reasons(2.1, 1.0, 1.0) == [True, False, False]
     assert reasons(1.9, 1.0, 1.0) == reasons(0.1, 0.0, 0.0) == reasons(-1.0, -3.0, -3.0) == [False] * 3
+
+
+def test_a_place_is_given_as_a_reason_once_and_by_its_claim():
+    points = torch.tensor([[0.1, 0.1], [0.15, 0.1], [0.9, 0.9], *[[0.5, 0.5]] * 6])
+    trials = judge(points, 4.0, torch.tensor([2.0, 4.0, 3.0, *[0.0] * 6]))
+    assert (distinct_reasons(trials, claims=1), distinct_reasons(trials, claims=0)) == ([2, 0], [1, 2])
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,8 @@ def _synonyms(said: np.ndarray, together: np.ndarray) -> np.ndarray:
     """Parts x parts, such as `bill` and `beak`: no caption names both, and different captions say the same of them."""
     unit = said / np.linalg.norm(said, axis=2, keepdims=True).clip(min=1)
     described = said.any(2).astype(np.float32)
-    both, usual = described.T @ described, unit.sum(0) / described.sum(0).clip(min=1)[:, None]
+    both = np.matmul(described.T, described)
+    usual = unit.sum(0) / described.sum(0).clip(min=1)[:, None]
     agreement = np.tensordot(unit, unit, ((0, 2), (0, 2))) / both.clip(min=1)
     alike = (both >= _FEWEST_SHARED) & (agreement > _LEAST_OVER_CHANCE * usual @ usual.T)
     return np.eye(len(both), dtype=bool) | (alike & (together < _MOST_TOGETHER))
