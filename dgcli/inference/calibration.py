@@ -17,7 +17,7 @@ from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.splits import Splits, joined
 from dgcli.inference.model import TrainedModel
 from dgcli.inference.outputs import all_outputs
-from dgcli.models.confidence import Thresholds, confidence, familiarity, fit_temperature
+from dgcli.models.confidence import Thresholds, confidence, familiarity, fit_temperature, standardized
 from dgcli.models.network import Network
 from dgcli.models.tensors import read_weights, write_weights
 from dgcli.runs.folder import RunFolder
@@ -50,7 +50,7 @@ class Calibration:
             known = all_outputs(network, inputs, train, domains[train], meter)[0]
             features, logits = all_outputs(network, inputs, held, domains[held], meter)
         truth, centre = torch.from_numpy(labels[held]), known.mean(0)
-        temperature, training = fit_temperature(logits, truth), centred(known, centre).half()
+        temperature, training = fit_temperature(standardized(logits), truth), centred(known, centre).half()
         return cls(
             temperature=torch.tensor(temperature),
             centre=centre,

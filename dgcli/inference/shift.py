@@ -101,6 +101,8 @@ def _exceeds_every_source(batch: Tensor, known: Tensor, domains: Tensor) -> bool
 
 
 def _estimated_accuracy(calibration: Calibration, confidence: Tensor) -> float:
-    """ATC (Garg et al., 2022): the share above the confidence that as many validation images miss as are wrong."""
+    """The mean of ATC, which fell too far on new styles, and DoC, which moves less. See docs/deploying.md."""
     errors = (int((~calibration.correct).sum()) + 0.5) / (len(calibration.correct) + 1)
-    return float(np.mean(confidence.numpy() >= np.quantile(calibration.confidence.numpy(), errors, method="weibull")))
+    above = np.mean(confidence.numpy() >= np.quantile(calibration.confidence.numpy(), errors, method="weibull"))
+    moved = 1 - errors + float(confidence.mean() - calibration.confidence.mean())
+    return float(above + np.clip(moved, 0, 1)) / 2

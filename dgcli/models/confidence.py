@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _COLDEST, _WARMEST, _HALVINGS = 1e-3, 1e3, 20
+_MANY_CLASSES = 20
 
 
 def familiarity(logits: Tensor) -> Tensor:
@@ -14,15 +15,21 @@ def familiarity(logits: Tensor) -> Tensor:
     return logits.amax(1) - logits.mean(1)
 
 
-def confidence(logits: Tensor, temperature: float) -> Tensor:
-    return (logits / temperature).softmax(1).amax(1)
+def standardized(logits: Tensor) -> Tensor:
+    """A new style shrinks all the logits, by more than it costs in accuracy. A few classes show no scale to undo."""
+    return logits / logits.std(1, keepdim=True).clamp(min=1e-6) if logits.shape[1] >= _MANY_CLASSES else logits
+
+
+def confidence(logits: Tensor, temperature: float | None) -> Tensor:
+    """`temperature` was fitted to standardized logits. Without one, this is the plain probability."""
+    return (logits if temperature is None else standardized(logits) / temperature).softmax(1).amax(1)
 
 
 @dataclass(frozen=True)
 class Thresholds:
     """The defaults leave the probabilities as they are, and never abstain."""
 
-    temperature: float = 1.0
+    temperature: float | None = None
     familiarity: float = -math.inf
     confidence: float = 0.0
 

@@ -14,15 +14,10 @@ class Predictor(nn.Module):
     """Takes N x size x size x 3 bytes. `frozen` is the backbone under the network's adapter, if it has one."""
 
     def __init__(
-        self,
-        preprocessing: Preprocessing,
-        frozen: Backbone | None,
-        network: Network,
-        precision: str = "float32",
-        temperature: float = 1.0,
+        self, preprocessing: Preprocessing, frozen: Backbone | None, network: Network, precision: str = "float32"
     ) -> None:
         super().__init__()
-        self.preprocessing, self.precision, self.temperature = preprocessing, precision, temperature
+        self.preprocessing, self.precision = preprocessing, precision
         self.frozen, self.network, self.architecture = frozen, network, network.architecture
         self.eval()
 
@@ -46,7 +41,7 @@ class Predictor(nn.Module):
         return self.network.logits(features)
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        return (logits / self.temperature).softmax(1)
+        return logits.softmax(1)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.probabilities(self.logits(self.features(pixels)))
