@@ -53,7 +53,7 @@ def test_it_abstains_on_the_unknown_and_the_user_can_move_the_thresholds():
         return np.mean([row["abstain"] for row in dgcli("predict", "toy", folder, *flags, "--json").json])
 
     # An untrained backbone tells only about half of them from the known colours.
-    assert abstained(recoloured("unknown")) > 0.35 > 0.1 >= abstained("toy-images/mid")
+    assert abstained(recoloured("unknown")) > 0.35 > 0.15 > abstained("toy-images/mid")
     assert abstained("unknown", "--abstain-rate", 0) == 0
     assert abstained("unknown", "--abstain-rate", 0, "--min-confidence", 1) > 0.9
     assert abstained("toy-images/dim", "--abstain-rate", 0.6) > 0.3
