@@ -36,7 +36,9 @@ _OUTPUT = re.compile(
 )
 _RECORD = re.compile(rb'"format":\s*"dgcli-')
 _ENTRY_NAME = re.compile(r"\.?([0-9a-f]{24})(?:\..+)?")
-_ENTRY = re.compile(rb'\A(?:\x89HDF.*checksums|.{8}\{"__metadata__":\{"dgcli"|\{"width": \d+\}\Z)', re.DOTALL)
+_ENTRY = re.compile(
+    rb'\A(?:\x89HDF.*checksums|.{8}\{"__metadata__":\{"dgcli"|\{"width": \d+\}\Z|\{\s*"format": ?"dgcli-)', re.DOTALL
+)
 _DOWNLOAD_NOTES = re.compile(r"\.+(?:receipt\.json|[0-9a-f]{12}\.(?:part|version))(?:\.\d+\.partial)?")
 
 
@@ -124,7 +126,7 @@ def cache_entries(kind: str) -> Iterator[tuple[Path, Path]]:
                 yield path, path.with_name(".lock")
         elif (name := _ENTRY_NAME.fullmatch(path.name)) and path.suffix not in (".lock", ".held"):
             lock = path.with_name(f"{name[1]}.lock")
-            if lock.exists() or path.suffix == ".features" or _contains(path, _ENTRY):
+            if lock.exists() or path.suffix in (".features", ".checks") or _contains(path, _ENTRY):
                 yield path, lock
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from dgcli.core.devices import one_core_per_call
 from dgcli.core.process import usable_cores
@@ -14,12 +15,14 @@ from dgcli.core.runtime import Unsupported
 from dgcli.core.threads import in_threads
 from dgcli.explain.patches import CENTRES
 from dgcli.inference.model import TrainedModel
+from dgcli.models.patch_grid import SIDE
 
 RADIUS = 0.12
 """Of a region, as a share of the side of what the model sees."""
 
 _REGIONS, _FEWEST_OTHERS = 6, 3
 _LEAST_RATIO, _LEAST_SHARE, _LEAST_FALL = 2.0, 0.1, 0.1
+_WEAK_SHARE, _MORE_REGIONS = 0.2, 3
 _APART = 1.5 * RADIUS
 _MOST_THREADS = 16
 
@@ -48,6 +51,16 @@ def regions_to_try(claimed: Tensor, contrast: Tensor, on_object: Tensor) -> Tens
         taken = (torch.cdist(CENTRES, points) < (_APART if number else RADIUS / 2)).any(1)
         points = torch.cat([points, CENTRES[worth.masked_fill(taken, -1).argmax(), None]])
     return points
+
+
+def conspicuous(pixels: Tensor, tried: Tensor) -> Tensor:
+    """The untried places that hiding would change most."""
+    change = (pixels.float() - pixels.float().mean((0, 1))).abs().sum(2)
+    worth, points = F.avg_pool2d(F.adaptive_avg_pool2d(change[None], SIDE), 3, 1, 1).flatten(), tried
+    for _ in range(_MORE_REGIONS):
+        taken = (torch.cdist(CENTRES, points) < _APART).any(1)
+        points = torch.cat([points, CENTRES[worth.masked_fill(taken, -1).argmax(), None]])
+    return points[len(tried) :]
 
 
 def hidden(pixels: Tensor, points: Tensor) -> Tensor:
@@ -98,6 +111,13 @@ class Hider:
 
     @torch.no_grad()
     def trials(self, pixels: Tensor, points: Tensor, chosen: int, rival: int) -> list[Trial]:
-        logits = self.model.network.logits(self._features(torch.cat([pixels[None], hidden(pixels, points)]))).cpu()
-        leads = logits[:, chosen] - logits[:, rival]
+        def leads_of(images: Tensor) -> Tensor:
+            logits = self.model.network.logits(self._features(images)).cpu()
+            return logits[:, chosen] - logits[:, rival]
+
+        leads = leads_of(torch.cat([pixels[None], hidden(pixels, points)]))
+        # Grad-CAM misses a cue that acts by silencing features, as a dark mark does.
+        if leads[1:].min() > (1 - _WEAK_SHARE) * leads[0]:
+            more = conspicuous(pixels, points)
+            points, leads = torch.cat([points, more]), torch.cat([leads, leads_of(hidden(pixels, more))])
         return judge(points, float(leads[0]), leads[0] - leads[1:])

@@ -80,7 +80,7 @@ def test_caches_are_listed_and_cleared_and_runs_survive_it():
     def used(*flags):
         return {row["name"] for row in dgcli("cache", *flags, "--json").json if row["bytes"]}
 
-    assert used() == {"backbones", "features"}
+    assert used() == {"backbones", "features", "checks", "copies", "thumbnails"}
     with locked(next(Path("cache/features").glob("*.lock")), "", wait=False):
         assert used("--clear", "all") == {"features"}
     assert used("--clear", "features") == set()

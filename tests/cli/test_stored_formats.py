@@ -26,7 +26,7 @@ def test_stored_datasets_and_runs_open_whole(archive):
             then["label"],
             pytest.approx(then["probability"], abs=1e-3),
         )
-    explained = dgcli("explain", expected["image"], "--run", "runs/frozen", "--json")
+    explained = dgcli("explain", expected["image"], "--run", "runs/frozen", "--sentences", "generator", "--json")
     assert "Fitting" not in explained.err
     assert explained.json["explanations"][0]["sentence"] == expected["sentence"]
     report = dgcli("report", "--json").json

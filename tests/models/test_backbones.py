@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional as F
 
 from dgcli.explain.heatmaps import GradCam
+from dgcli.inference.images import GivenImage, Pixels
 from dgcli.inference.model import TrainedModel
 from dgcli.models import class_names, text_encoders
 from dgcli.models.backbones import load_backbone, rebuild_backbone
@@ -86,7 +87,8 @@ def test_a_backbone_is_rebuilt_from_its_description_with_its_own_normalisation(k
 
     toy_dataset(per_class=2)
     model = train(name, "--frozen", size=64)
-    pixels = model.file_pixels([Path("toy-images/mid/red/00.png")]).load(np.arange(1))
+    image = GivenImage(Path("toy-images/mid/red/00.png"))
+    pixels = Pixels([image], model.spec.preprocessing, model.device).load(np.arange(1))
     heat = GradCam(model.predictor)(pixels, torch.tensor([2]))
     assert heat.shape == (1, 64, 64)
     assert heat.min() >= 0

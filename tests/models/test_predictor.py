@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional as F
 
 from dgcli.explain.heatmaps import GradCam
+from dgcli.inference.images import GivenImage, Pixels
 from dgcli.inference.model import TrainedModel
 from dgcli.models.backbone_names import backbone_parts
 from dgcli.models.backbones import load_backbone
@@ -46,7 +47,7 @@ def test_a_joined_backbone_normalises_for_each_part_and_needs_only_its_run():
     for folder in (first, second, "cache"):
         shutil.rmtree(folder)
     model, files = TrainedModel(RunFolder(Path("run")), "cpu"), sorted(Path("toy-images/mid").rglob("*.png"))
-    pixels = model.file_pixels(files).load(np.arange(len(files)))
+    pixels = Pixels([*map(GivenImage, files)], model.spec.preprocessing, model.device).load(np.arange(len(files)))
     for_dino = ((pixels / 255 - torch.tensor([0.1, 0.2, 0.3])) / torch.tensor([0.3, 0.2, 0.1])).permute(0, 3, 1, 2)
     parts = dino(for_dino), siglip.vision_model(pixel_values=(pixels / 127.5 - 1).permute(0, 3, 1, 2))
     expected = model.network(torch.cat([F.normalize(part.pooler_output) for part in parts], 1)).softmax(1)

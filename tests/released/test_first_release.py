@@ -82,8 +82,10 @@ def test_its_finished_run_opens_reports_and_is_not_trained_again(expected):
 def test_its_finished_run_exports(expected):
     then = expected["finished"]
     exported = dgcli("export", "runs/finished", "--json").json
-    size = exported["resize"]["size"]
-    image = Image.open(then["image"]).convert("RGB").resize((size, size), Image.Resampling.BILINEAR)
+    size, short = (exported["resize"][key] for key in ("size", "short_side"))
+    start = round((short - size) / 2)
+    image = Image.open(then["image"]).convert("RGB").resize((short, short), Image.Resampling.BILINEAR)
+    image = image.crop((start, start, start + size, start + size))
     probability = InferenceSession(exported["file"]).run(None, {"pixels": np.asarray(image)[None]})[0]
     assert probability.max() == pytest.approx(then["probability"], abs=1e-3)
 

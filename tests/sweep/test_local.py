@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -37,7 +38,9 @@ def start():
     yield run
     for process in started:
         if process.poll() is None:
-            process.kill()
+            for member in (*process.children(recursive=True), process):  # a suspended worker would keep the pipes open
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
             process.communicate()
 
 
@@ -75,6 +78,8 @@ def test_ctrl_c_saves_the_running_jobs_place(start):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="suspends a process")
 def test_two_sweeps_share_a_folder_and_one_outlives_its_worker(start):
+    # With the caches filled, the suspended worker holds no lock that other jobs need.
+    run_sweep(Spec(**start.spec | {"steps": 1}, trials=3), executor=Inline(), out=Path("warm"))
     first = start("--trials", 3, "--json")
     wait_until(lambda: count("run.json"))
     (worker,) = (child for child in first.children() if "spawn_main" in " ".join(child.cmdline()))
@@ -102,7 +107,7 @@ def test_workers_cover_the_visible_gpus_or_the_cores(monkeypatch):
 
     assert shares(Local("auto", 2), frozen=False) == [("cuda:0", 2), ("cuda:1", 2)] * 2
     assert shares(Local("cpu"), frozen=True) == [("cpu", 1)] * 8
-    assert shares(Local("cpu"), frozen=False) == [("cpu", 8)]
+    assert shares(Local("cpu"), frozen=False) == [("cpu", None)]
     assert shares(Local("cpu", 2), frozen=False) == [("cpu", 4)] * 2
 
 
