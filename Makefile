@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test benchmark
+.PHONY: install demo test mypy pytest benchmark
 
 install: .venv/installed
 
@@ -17,8 +17,12 @@ test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
+	$(MAKE) --no-print-directory -j2 mypy pytest
+
+mypy: install
 	$(BIN)/mypy
-	$(BIN)/python -m compileall -q dgcli builders
+
+pytest: install
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 benchmark: install

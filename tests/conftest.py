@@ -1,5 +1,6 @@
 import os
 import signal
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -29,6 +30,17 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("DGCLI_DATA", raising=False)
     monkeypatch.delenv("DGCLI_RUNS", raising=False)
     monkeypatch.setenv("DGCLI_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def brief_fitting(monkeypatch):
+    """For tests that need phrases or a generator to be learnt, but not well."""
+    # Imported here, as torch must find OMP_NUM_THREADS set.
+    from dgcli.explain.claims.locator import LocatorFitting
+    from dgcli.explain.generator import Fitting
+
+    monkeypatch.setattr("dgcli.explain.claims.reader.LocatorFitting", partial(LocatorFitting, steps=20))
+    monkeypatch.setattr("dgcli.explain.generator.Fitting", partial(Fitting, fewest_steps=20))
 
 
 def pytest_runtest_setup(item):

@@ -35,6 +35,12 @@ def toy(tmp_path_factory):
         return str(toy_dataset(captions=True).folder.absolute()), str(tiny_clip(home / "clip"))
 
 
+@pytest.fixture(autouse=True)
+def one_cache(empty_folder, tmp_path_factory, monkeypatch):
+    """Searching the toy images for near copies takes as long as a run, so it is done once."""
+    monkeypatch.setenv("DGCLI_CACHE", str(tmp_path_factory.getbasetemp() / "every-method-cache"))
+
+
 def request_for(algo, toy, steps, **overrides):
     dataset, clip = toy
     backbone = clip if algo == "zero-shot" else None

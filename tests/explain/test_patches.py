@@ -29,7 +29,7 @@ def test_openvino_gives_the_patches_that_pytorch_does(save):
     assert torch.allclose(reader.grid.patches_of(torch.from_numpy(stored)), expected, atol=2e-3)
 
 
-def test_training_with_captions_keeps_the_patches_and_changes_no_result(monkeypatch):
+def test_training_with_captions_keeps_the_patches_and_changes_no_result(monkeypatch, brief_fitting):
     needs.openvino()
     without_java(monkeypatch)
     toy_dataset(per_class=3, captions=True)

@@ -88,7 +88,7 @@ def replace_target_with_noise(name):
     [("ridg", FROZEN), ("ridg+gvrt", FINE_TUNE), ("gvrt+swad", FROZEN)],
     ids=["frozen", "tuned", "swad"],
 )
-def test_nothing_of_the_target_or_of_test_captions_reaches_the_model(algo, base):
+def test_nothing_of_the_target_or_of_test_captions_reaches_the_model(algo, base, brief_fitting):
     toy_dataset()
     results, writer = {}, ("--sentences", "generator") * (algo == "ridg")
     for name in ("clean", "noisy"):
