@@ -29,7 +29,10 @@ _DOMAINBED_NAMES = {
     "office-home": "OfficeHome",
     "terra-incognita": "TerraIncognita",
     "domain-net": "DomainNet",
+    "colored-mnist": "ColoredMNIST",
+    "rotated-mnist": "RotatedMNIST",
 }
+_PRESETS_ON_ANY_DEVICE = {"demo": "demo", "colored-mnist": "domainbed", "rotated-mnist": "domainbed"}
 _GPU_PRESETS = {
     "cub-dg": "gvrt-paper",
     **dict.fromkeys(_DOMAINBED_NAMES, "domainbed"),
@@ -96,9 +99,7 @@ class Defaults:
 
 def default_preset(kind: str, gpu: bool) -> str:
     """`gpu` is a CUDA GPU. Apple's is too small for the published presets."""
-    if kind == "demo":
-        return "demo"
-    return _GPU_PRESETS.get(kind, "best") if gpu else AUTO
+    return _PRESETS_ON_ANY_DEVICE.get(kind) or (_GPU_PRESETS.get(kind, "best") if gpu else AUTO)
 
 
 def setting_names(algo: str) -> set[str]:
@@ -161,7 +162,7 @@ def _effective_settings(settings: Settings, values: Values, dataset: Dataset) ->
         raise UserError(
             f"{left[0]}=auto needs a pilot on frozen features. Use --preset auto with --frozen, or give {left[0]}."
         )
-    if settings.backbone == "tiny-cnn":
+    if settings.backbone in ("tiny-cnn", "mnist-cnn"):
         settings = replace(settings, pretrained=False)
     if not settings.pretrained and not settings.frozen and "freeze_bn" not in given:
         settings = replace(settings, freeze_bn=False)  # there are no statistics worth keeping
