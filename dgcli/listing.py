@@ -1,10 +1,11 @@
 """What there is to choose from, as plain data. No torch is imported."""
 
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dgcli.algorithms import registry
+from dgcli.algorithms.base import Algorithm
 from dgcli.algorithms.hparams import Common, Field, fields_of
 from dgcli.config import presets as preset_files
 from dgcli.config.settings import Execution, Settings
@@ -28,7 +29,7 @@ def datasets() -> Rows:
     return own + known
 
 
-def algorithms() -> Rows:
+def algorithms(methods: Sequence[type[Algorithm]] = ()) -> Rows:
     return [
         {
             "name": method.name,
@@ -43,7 +44,7 @@ def algorithms() -> Rows:
             "transductive": method.transductive,
             "hparams": _fields(fields_of(method.Hparams)),
         }
-        for method in registry.algorithms().values()
+        for method in methods or registry.algorithms().values()
     ]
 
 

@@ -38,6 +38,8 @@ class Needs:
     inner_layers: bool = False
     batch_norm: bool = False
     texts: bool = False
+    second_pass: bool = False
+    """Training is repeated with the validation images, and both passes sample without replacement."""
 
     def describe(self) -> list[str]:
         named = {
@@ -118,7 +120,7 @@ class Algorithm:
     """Its own defaults for the common hyper-parameters and settings."""
     searches: ClassVar[Mapping[str, Any]] = {}
     """Its own search ranges for the common hyper-parameters; None keeps one fixed."""
-    separate_passes: ClassVar[bool] = False
+    separate_passes: bool = False
     """Each source goes through the network alone, which matters when batch norm is not frozen."""
     takes_losses: ClassVar[bool] = False
     """An update of its own that minimizes `learner.objective`, so that other methods' losses can join it."""

@@ -35,6 +35,13 @@ def _as_loaded(ancestors: tuple[type, ...]) -> str | None:
     return digest_of(sorted(changed))[:12] if changed else None
 
 
+def files_imported(module: str, file: Path) -> set[Path]:
+    """The file itself, and the author's files that it imports."""
+    found: set[Path] = set()
+    _follow(module, file, found)
+    return found
+
+
 def shipped_listing() -> str:
     return "".join(f"{_digest(file)} {file.name}\n" for file in sorted(Path(methods.__path__[0]).glob("*.py")))
 
@@ -60,7 +67,11 @@ def _follow(module: str, file: Path, found: set[Path]) -> None:
 
 
 def _imported(file: Path, package: str) -> Iterator[str]:
-    for node in ast.walk(ast.parse(file.read_bytes())) if file.suffix == ".py" else ():
+    try:
+        tree = ast.parse(file.read_bytes() if file.suffix == ".py" else "")
+    except (SyntaxError, ValueError):  # running the file reports that, with its line
+        return
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.level <= len(package.split(".")) * bool(package):

@@ -30,11 +30,12 @@ class Grounding:
         }
         self.explainer: Explainer | None = None
         if hp.lambda_expl:
-            vocabulary = self.corpus.vocabulary(hp.min_word_count)
-            self.table = TokenTable(*self.corpus.tokens(vocabulary, hp.max_words))
+            vocabulary = self.corpus.vocabulary(hp.min_word_count, own_start=bool(hp.padded_words))
+            tokenize = self.corpus.padded_tokens if hp.padded_words else self.corpus.tokens
+            self.table = TokenTable(*tokenize(vocabulary, hp.padded_words or hp.max_words))
             # Inside the network, so that it is selected, averaged and saved with the features that it describes.
-            network.explainer = Explainer(vocabulary, shape.features, shape.classes).to(learner.device, learner.dtype)
-            self.explainer = network.explainer
+            network.explainer = Explainer(vocabulary, shape.features, shape.classes, WIDTH)
+            self.explainer = network.explainer.to(learner.device, learner.dtype)
         else:
             embedder["visual"] = nn.Linear(shape.features, WIDTH)
         self.embedder = method.keep("embedder", nn.ModuleDict(embedder))

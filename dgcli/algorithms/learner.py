@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dgcli.algorithms.base import Algorithm, Batch, LoggedValues, Outputs
+from dgcli.algorithms.base import Algorithm, Batch, LoggedValues, Loss, Outputs
 from dgcli.algorithms.hparams import Common, build
+from dgcli.algorithms.method_files import wrong_return
 from dgcli.algorithms.optimization import Optimization
 from dgcli.algorithms.roles import Average, Risk, Update
 from dgcli.algorithms.sources import Sources
@@ -18,6 +19,17 @@ from dgcli.data.augment import upload
 from dgcli.models.network import Network
 
 T = TypeVar("T")
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1
+
+
+def _losses_of(method: Algorithm, out: Outputs) -> Mapping[str, Loss]:
+    losses = method.losses(out)
+    if isinstance(losses, Mapping) and all(isinstance(x, Loss) and _is_scalar(x.value) for x in losses.values()):
+        return losses
+    raise wrong_return(method.losses, 'scalar tensors with their weights, as in {"penalty": Loss(values.mean(), 0.1)}')
 
 
 class Learner:
@@ -47,7 +59,8 @@ class Learner:
         self.average = cast(Average | None, by_role.get("average"))
         # Mixing styles between sources needs them in one pass, whatever another method prefers.
         mixes = any(method.role == "network" and not method.separate_passes for method in self.methods)
-        self._separate = network.has_live_batch_norm and not mixes and any(m.separate_passes for m in self.methods)
+        normalizes_batch = network.has_live_batch_norm or network.context is not None
+        self._separate = normalizes_batch and not mixes and any(m.separate_passes for m in self.methods)
 
     def network_groups(self) -> list[dict[str, Any]]:
         """The featurizer's parameters, and the new ones that prediction uses."""
@@ -76,6 +89,8 @@ class Learner:
                 stack.enter_context(method.around_step(batch))
             if self._own_update:
                 report = self._own_update.step(batch)
+                if not isinstance(report, Mapping) or not all(map(_is_scalar, report.values())):
+                    raise wrong_return(self._own_update.step, 'scalar tensors to log, as in {"loss": loss}')
             else:
                 loss, report = self.objective(self.forward(batch))
                 self.minimize(loss)
@@ -101,9 +116,11 @@ class Learner:
     def objective(self, out: Outputs) -> tuple[Tensor, LoggedValues]:
         """The classification loss plus every method's weighted losses."""
         total = self._risk.risk(out) if self._risk else F.cross_entropy(out.logits, out.batch.y)
+        if self._risk and not _is_scalar(total):
+            raise wrong_return(self._risk.risk, "a scalar tensor")
         report = {"nll": total}
         for method in self.methods:
-            for name, loss in method.losses(out).items():
+            for name, loss in _losses_of(method, out).items():
                 report[f"{method.name}.{name}"] = loss.value
                 self.weighted[method.name] = self.weighted.get(method.name) or bool(loss.weight)
                 if loss.weight:

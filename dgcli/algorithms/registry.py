@@ -8,13 +8,17 @@ from functools import cache
 from importlib.metadata import entry_points
 from itertools import permutations
 
-from dgcli.algorithms import methods
+from dgcli.algorithms import method_files, methods
 from dgcli.algorithms.base import Algorithm, Role
 from dgcli.core.errors import UserError
 from dgcli.core.log import warn
 from dgcli.core.names import choose
 
 ENTRY_POINTS = "dgcli.algorithms"
+
+# A path that begins as one may hold a + of its own.
+_PART = re.compile(r"(?i)\s*(erm\+\+(?=\s*(?:\+|$))|(?:[./~\\]|[a-z]:).*?\.py(?::\w+)?(?=\s*(?:\+|$))|[^+]+)")
+_FILE = re.compile(r"(?i).*\.py(:\w+)?")
 
 _ONLY_ONE = {
     "update": "each replaces the whole update",
@@ -45,12 +49,25 @@ def algorithms() -> dict[str, type[Algorithm]]:
     return dict(sorted(found.items()))
 
 
+def split(text: str) -> list[str]:
+    return [part.strip() for part in _PART.findall(text)] or [text]
+
+
+def is_file(part: str) -> bool:
+    return bool(_FILE.fullmatch(part))
+
+
+def _find(part: str) -> type[Algorithm]:
+    if is_file(part):
+        return method_files.load(part)
+    return algorithms()[choose(part.replace(" ", ""), algorithms(), "algorithm")]
+
+
 def parse(text: str) -> list[type[Algorithm]]:
-    """The methods of `ridg+gvrt+swad`, in one fixed order however they were typed."""
-    names = re.findall(r"(?i)erm\+\+(?=\+|$)|[^+]+", text.replace(" ", "")) or [text]
-    chosen = list(dict.fromkeys(algorithms()[choose(name, algorithms(), "algorithm")] for name in names))
+    """The methods of `ridg+./mine.py+swad`, in one fixed order however they were typed."""
+    chosen = list(dict.fromkeys(map(_find, split(text))))
     if len(chosen) > 1:
-        chosen = [method for method in chosen if method.name != "erm"]
+        chosen = [method for method in chosen if method is not algorithms()["erm"]]
     for first, second in permutations(chosen, 2):
         if reason := _conflict(first, second):
             raise UserError(f"{first.label} and {second.label} cannot be combined: {reason}. Choose one of them.")
@@ -59,6 +76,8 @@ def parse(text: str) -> list[type[Algorithm]]:
 
 
 def _conflict(first: type[Algorithm], second: type[Algorithm]) -> str | None:
+    if first.name == second.name:
+        return f"both have the name {first.name}"
     if first.role == second.role:
         return _ONLY_ONE.get(first.role)
     if first.transductive and second.transductive:

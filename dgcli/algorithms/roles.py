@@ -63,12 +63,19 @@ class Average(Algorithm, ABC):
     def evaluate_every(self) -> int | None:
         return None
 
+    @property
+    def learning_rate_factor(self) -> float:
+        return 1.0
+
     @abstractmethod
     def after_step(self, batch: Batch) -> None: ...
 
     def after_evaluation(self, validation_loss: float) -> bool:
         """Whether training should stop."""
         return False
+
+    def replay(self, first_pass: Average) -> None:
+        """Before a second pass: take over whatever the first found out."""
 
     def conclude(self, training_inputs: Callable[[int], Iterable[Tensor]]) -> bool:
         """Whether it has put the final weights into the network, in place of a selected step."""

@@ -17,7 +17,8 @@ Rows = list[dict[str, Any]]
 
 def command(
     topic: Annotated[
-        str | None, typer.Argument(help=f"One of {', '.join(_TOPICS)}; or a method, for its hyper-parameters.")
+        str | None,
+        typer.Argument(help=f"One of {', '.join(_TOPICS)}; or a method or its file, for its settings."),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -29,11 +30,11 @@ def command(
     dgcli list ridg
     """
     from dgcli import listing
-    from dgcli.algorithms.registry import algorithms
+    from dgcli.algorithms.registry import algorithms, is_file, parse
 
-    chosen = topic and choose(topic, [*_TOPICS, *algorithms()], "topic")
+    chosen = topic if not topic or is_file(topic) else choose(topic, [*_TOPICS, *algorithms()], "topic")
     if chosen and chosen not in _TOPICS:
-        found = {"algorithms": [row for row in listing.algorithms() if row["name"] == chosen]}
+        found = {"algorithms": listing.algorithms(parse(chosen))}
     else:
         found = {name: getattr(listing, name)() for name in ([chosen] if chosen else _OVERVIEW)}
     if as_json:

@@ -36,6 +36,9 @@ Columns = Annotated[
     list[str] | None,
     typer.Option(metavar="ROLE=COLUMN", help="Which column of a table is which, as in path=id,label=breed."),
 ]
+Log = Annotated[
+    list[str] | None, typer.Option(help="Also send the curves to tensorboard or wandb; repeat it for both.")
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Any setting or hyper-parameter; repeat for more."),

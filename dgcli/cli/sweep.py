@@ -21,7 +21,7 @@ Names = list[str] | None
 
 def command(
     file: Annotated[str | None, typer.Argument(help="A TOML file, or a name from `dgcli list sweeps`.")] = None,
-    algo: Annotated[Names, typer.Option(help="Methods, with commas or repeated. Default: erm.")] = None,
+    algo: Annotated[Names, typer.Option(help="Methods or .py files, with commas or repeated. Default: erm.")] = None,
     dataset: Annotated[Names, typer.Option(help="Prepared datasets. Default: the one prepared last.")] = None,
     target: Annotated[Names, typer.Option(help="Domains to hold out in turn. Default: all.")] = None,
     source: Annotated[Names, typer.Option(help="Train on just these domains.")] = None,
@@ -44,6 +44,7 @@ def command(
     overrides: options.Overrides = None,
     keep: Annotated[str | None, typer.Option(help="Whose models stay: winners (default) or all.")] = None,
     explain: Annotated[bool | None, typer.Option("--explain/--no-explain", help="Explain the winning runs.")] = None,
+    log: options.Log = None,
     out: Annotated[Path | None, typer.Option(help="Default: runs/sweep, or runs/ and the file's name.")] = None,
     executor: Annotated[str, typer.Option(help="local or slurm.")] = "local",
     device: options.Device = "auto",
@@ -73,7 +74,7 @@ def command(
     from dgcli.sweep.spec import parse_spec
     from dgcli.sweep.sweep import run_sweep
 
-    names = {"algo": algo, "dataset": dataset, "target": target, "source": source}
+    names = {"algo": algo, "dataset": dataset, "target": target, "source": source, "log": log}
     flags = {
         **{key: list(options.split_names(value)) for key, value in names.items()},
         **{"single_source": single_source, "draws": draws, "trials": trials, "selection": selection},

@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 def command(
     algo: Annotated[
         str | None,
-        typer.Option(help="A method, or several joined by +; see `dgcli list`. By default ERM, or the preset's."),
+        typer.Option(
+            help="A method from `dgcli list`, a .py file, or several joined by +. By default ERM, or the preset's."
+        ),
     ] = None,
     dataset: Annotated[str | None, typer.Option(help="A prepared dataset. By default, the one prepared last.")] = None,
     target: Annotated[
@@ -29,13 +31,21 @@ def command(
     steps: options.Steps = None,
     image_size: options.ImageSize = None,
     batch_size: options.BatchSize = None,
-    trial: Annotated[int, typer.Option(help="Seeds the split into training and validation.")] = 0,
-    draw: Annotated[int, typer.Option(help="Draw the hyper-parameters at random; 0 takes the defaults.")] = 0,
+    trial: Annotated[int | None, typer.Option(help="Seeds the split into training and validation. Default: 0.")] = None,
+    draw: Annotated[int | None, typer.Option(help="Draw the hyper-parameters at random; 0 takes the defaults.")] = None,
     seed: options.Seed = None,
     overrides: options.Overrides = None,
     track_target: Annotated[
         bool, typer.Option("--track-target", help="Log target accuracy too, for the leave-one-out and oracle rules.")
     ] = False,
+    config: Annotated[
+        Path | None, typer.Option(help="Flags and settings from a TOML, YAML or JSON file, or from a run. Flags win.")
+    ] = None,
+    encoding: options.Encoding = None,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Replace the run, and train it from its first step.")
+    ] = False,
+    log: options.Log = None,
     device: options.Device = "auto",
     workers: Annotated[int | None, typer.Option(help="Threads that load images. It never changes the result.")] = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder. By default, a new one under runs/.")] = None,
@@ -47,30 +57,39 @@ def command(
     dgcli train --algo ridg
     dgcli train --algo ridg+swad --dataset pacs --target sketch --preset ridg-paper
     dgcli train --target none --set lr=1e-3
+    dgcli train --algo ./method.py --log tensorboard
 
     The same command again resumes an unfinished run, and reports a finished one.
     """
     from dgcli.config.request import Request
-    from dgcli.training.train import train
+    from dgcli.core.devices import find_device
+    from dgcli.runs.config_files import read_request
+    from dgcli.training.train import machine_defaults, train
 
-    request = Request(
-        algo=algo,
-        dataset=dataset,
-        targets=tuple(target or ()),
-        sources=tuple(source or ()),
-        preset=preset,
-        backbone=backbone,
-        frozen=frozen,
-        steps=steps,
-        image_size=image_size,
-        batch_size=batch_size,
-        trial=trial,
-        draw=draw,
-        seed=seed,
-        overrides=options.parse_overrides(overrides),
-        track_target=track_target,
-    )
-    print_result(train(request, out=out, device=device, workers=workers), as_json)
+    flags: dict[str, Any] = {
+        "algo": algo,
+        "dataset": dataset,
+        "targets": tuple(target or ()),
+        "sources": tuple(source or ()),
+        "preset": preset,
+        "backbone": backbone,
+        "frozen": frozen,
+        "steps": steps,
+        "image_size": image_size,
+        "batch_size": batch_size,
+        "trial": trial,
+        "draw": draw,
+        "seed": seed,
+        "overrides": options.parse_overrides(overrides),
+        "track_target": track_target or None,
+    }
+    flags = {name: value for name, value in flags.items() if value not in (None, ())}
+    if config:
+        request = read_request(config, flags, lambda data: machine_defaults(data, find_device(device)), encoding)
+    else:
+        request = Request(**flags)
+    trackers = options.split_names(log)
+    print_result(train(request, out=out, device=device, workers=workers, restart=restart, log=trackers), as_json)
 
 
 def print_result(result: "TrainResult", as_json: bool) -> None:

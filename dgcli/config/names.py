@@ -1,8 +1,9 @@
 """The names of a run's settings. A method's hyper-parameter is `dann.lambda`, or `lambda` where no other has that."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from dgcli.algorithms.base import Algorithm
 from dgcli.algorithms.hparams import Common, Field, fields_of
@@ -37,6 +38,17 @@ class SettingNames:
     @property
     def hparams(self) -> list[str]:
         return [*fields_of(Common), *self.owners]
+
+    def completed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """A stored run's values under today's names. A setting that came later has its default: the old behaviour.
+
+        Runs of dgcli 0.1 hold a single `lambda` for `dann.lambda` and `fishr.lambda`.
+        """
+        return {
+            name: stored.get(name, stored.get(name.rpartition(".")[2], field.default))
+            for name, field in self.fields.items()
+            if name not in fields_of(Execution)
+        }
 
     def typed(self, name: str) -> list[str]:
         if "." not in name:  # the short names alone make a readable list of choices

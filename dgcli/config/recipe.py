@@ -82,6 +82,10 @@ class Recipe:
         }
 
     @property
+    def has_second_pass(self) -> bool:
+        return any(needs.second_pass for _, needs in self.needs)
+
+    @property
     def by_group(self) -> bool:
         return any(needs.per_domain or needs.sources > 1 for _, needs in self.needs)
 
@@ -95,6 +99,8 @@ class Defaults:
     algo: str | None = None
     values: Mapping[str, Any] = field(default_factory=dict)
     """Settings and hyper-parameters that stand, whatever the preset says today."""
+    earlier_preset: Mapping[str, Any] = field(default_factory=dict)
+    """What the preset said when a sweep's row began, which all of that row's jobs must share."""
 
 
 def default_preset(kind: str, gpu: bool) -> str:
@@ -104,11 +110,6 @@ def default_preset(kind: str, gpu: bool) -> str:
 
 def setting_names(algo: str) -> set[str]:
     return set(SettingNames.of(registry.parse(algo)).meanings)
-
-
-def stored_value(stored: Mapping[str, Any], name: str, default: Any) -> Any:
-    """Runs of dgcli 0.1 hold a single `lambda` for `dann.lambda` and `fishr.lambda`."""
-    return stored.get(name, stored.get(name.rpartition(".")[2], default))
 
 
 def run_seed(dataset: Dataset, label: str, targets: Sequence[str], draw: int, trial: int) -> int:
@@ -125,7 +126,8 @@ def resolve(request: Request, dataset: Dataset, defaults: Defaults) -> Recipe:
         (defaults.algo or presets()[preset].get("algo", "erm")) if request.algo is None else request.algo
     )
     sources, targets = protocol_of(dataset).choose_domains(dataset, request.sources, request.targets)
-    values = resolve_values(request, methods, preset, dataset, defaults.values)
+    values = resolve_values(request, methods, preset, dataset, defaults.values, defaults.earlier_preset)
+    begun = values.names.completed(defaults.values) if defaults.values else {}
     settings = asdict(_effective_settings(build(Settings, values.all), values, dataset))
     if settings["precision"] == "auto":
         settings["precision"] = defaults.precision
@@ -136,14 +138,14 @@ def resolve(request: Request, dataset: Dataset, defaults: Defaults) -> Recipe:
         seed=0,
         sources=sources,
         targets=targets,
-        settings=build(Settings, {**settings, **defaults.values}),
+        settings=build(Settings, settings | begun),
         execution=build(Execution, values.all),
-        hparams={name: stored_value(defaults.values, name, values.all[name]) for name in values.names.hparams},
+        hparams={name: begun.get(name, values.all[name]) for name in values.names.hparams},
         overrides=values.overrides,
         given=values.given,
         domains_per_step=None,
     )
-    seed = run_seed(dataset, recipe.label, targets, request.draw, request.trial)
+    seed = run_seed(dataset, "ERM" if recipe.settings.paired else recipe.label, targets, request.draw, request.trial)
     recipe = _fit_batch(replace(recipe, seed=seed if request.seed is None else request.seed), dataset)
     check_needs(recipe, dataset)
     return recipe
@@ -208,6 +210,11 @@ def _check_needs(label: str, needs: Needs, recipe: Recipe, dataset: Dataset) -> 
         raise UserError(f"{label} works through batch norm's statistics. Leave out freeze_bn=true.")
     if needs.inner_layers and (recipe.execution.activation_checkpointing or recipe.execution.compile):
         raise UserError(f"{label} reaches into inner layers, which activation_checkpointing and compile hide.")
+    if needs.second_pass and (recipe.domains_per_step or recipe.hparams["class_balanced"]):
+        raise UserError(
+            f"{label}'s second pass samples each source without replacement, which class_balanced and WILDS's "
+            "protocol do not. Leave out second_pass."
+        )
     if needs.texts and not dataset.captions and not dataset.class_texts:
         raise UserError(
             f"{label} learns from text, and {dataset.name} has none. Prepare it again with --captions FILE (sentences "

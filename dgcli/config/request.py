@@ -36,6 +36,6 @@ class Request:
     def __post_init__(self) -> None:
         for name in ("targets", "sources"):
             vars(self)[name] = as_names(getattr(self, name))
-        for name in ("dataset", "backbone"):
+        for name in ("algo", "dataset", "backbone"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 vars(self)[name] = os.path.join(os.curdir, path)  # noqa: PTH118 (a Path drops the ./ that marks it as one)

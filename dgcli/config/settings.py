@@ -40,6 +40,7 @@ class Settings:
         False, "Choose l2_sp, and a backbone or head_init that is auto, on the sources.", only="frozen"
     )
     init_seed: int | None = hparam(None, "Seeds the new layers alone, so that runs can be merged.")
+    paired: bool = hparam(False, "Every method of a trial gets ERM's seed: the same first weights and batches.")
     refit_generator: bool = hparam(False, "`explain` learns its own sentences, in place of GVRT's generator.")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = hparam(
         "auto", "The backbone's precision; auto takes half precision where the hardware has it."

@@ -29,7 +29,12 @@ class Values:
 
 
 def resolve_values(
-    request: Request, methods: Sequence[type[Algorithm]], preset: str, dataset: Dataset, begun: Mapping[str, Any]
+    request: Request,
+    methods: Sequence[type[Algorithm]],
+    preset: str,
+    dataset: Dataset,
+    begun: Mapping[str, Any],
+    earlier_preset: Mapping[str, Any],
 ) -> Values:
     """`begun` holds the values of a run that the same request has started."""
     names = SettingNames.of(methods)
@@ -43,6 +48,7 @@ def resolve_values(
             raise UserError(f"{name} has no effect on this run. Leave it out, or add {remedy}.")
 
     chosen, searches = _from_preset(chain, methods, names, dataset, frozen)
+    chosen |= earlier_preset
     values = {name: field.parse(chosen.get(name, field.default)) for name, field in fields.items()}
     searches = {name: searches.get(name, field.search) for name, field in fields.items()}
     for name, field in fields.items():

@@ -83,6 +83,16 @@ def writing_outputs(paths: Sequence[Path]) -> Iterator[None]:
             _note(path, file_digest(path) if path.is_file() else _ABSENT)
 
 
+def remove_outputs(folder: Path) -> None:
+    """Remove what the folder's ledger names, unless it has been edited."""
+    if (folder / LEDGER).exists():
+        for path in folder.iterdir():
+            if path.is_file() and file_digest(path) in _versions(path):
+                path.unlink()
+        if [*folder.iterdir()] == [folder / LEDGER]:
+            (folder / LEDGER).unlink()
+
+
 def _note(path: Path, version: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with locating_full_disk(path), path.with_name(LEDGER).open("a", encoding="ascii") as ledger:

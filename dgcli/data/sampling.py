@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from dgcli.core.seeds import seeded_rng
+from dgcli.core.seeds import seed_hash, seeded_rng
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,16 @@ class DomainSampler:
 
 def _balanced(labels: np.ndarray) -> np.ndarray:
     return np.cumsum(1 / np.bincount(labels)[labels])
+
+
+class ShuffledSampler:
+    """`size` images from each source without replacement: all of a source come once before any comes again."""
+
+    def __init__(self, pools: list[np.ndarray], size: int, seed: int) -> None:
+        self.sources = [EpochSampler(pool, size, seed_hash(seed, source)) for source, pool in enumerate(pools)]
+
+    def __call__(self, step: int) -> Choice:
+        return Choice(list(range(len(self.sources))), np.concatenate([one(step).indices for one in self.sources]))
 
 
 class EpochSampler:

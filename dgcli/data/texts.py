@@ -11,8 +11,9 @@ import numpy as np
 from dgcli.dataset.manifest import Dataset
 
 END = 0
-"""Ends a sentence, starts one, and pads it."""
+"""Ends a sentence and pads it. It also starts one, unless the vocabulary has `START_WORD`."""
 UNKNOWN = 1
+START_WORD = "<start of sentence>"
 
 SELF_SUPERVISED = "ste"
 """In place of a text encoder's name: sentences are embedded by the generator itself."""
@@ -32,8 +33,13 @@ class Vocabulary:
     words: tuple[str, ...]
 
     @classmethod
-    def of(cls, counts: Counter[str], min_count: int) -> "Vocabulary":
-        return cls(("<end>", "<unknown>", *sorted(word for word, count in counts.items() if count >= min_count)))
+    def of(cls, counts: Counter[str], min_count: int, *, own_start: bool = False) -> "Vocabulary":
+        common = sorted(word for word, count in counts.items() if count >= min_count)
+        return cls(("<end>", "<unknown>", *[START_WORD] * own_start, *common))
+
+    @cached_property
+    def start(self) -> int:
+        return self.words.index(START_WORD) if START_WORD in self.words else END
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
@@ -43,7 +49,7 @@ class Vocabulary:
         return [self._numbers.get(word, UNKNOWN) for word in words]
 
     def decode(self, tokens: Iterable[int]) -> str:
-        return " ".join(self.words[token] for token in tokens if token != END)
+        return " ".join(self.words[token] for token in tokens if token not in (END, self.start))
 
 
 class Corpus:
@@ -71,12 +77,12 @@ class Corpus:
     def uses(self) -> Counter[int]:
         return Counter(number for numbers in self.choices.values() for number in numbers)
 
-    def vocabulary(self, min_count: int) -> Vocabulary:
+    def vocabulary(self, min_count: int, *, own_start: bool = False) -> Vocabulary:
         counts: Counter[str] = Counter()
         for number, uses in self.uses.items():
             for word in self.words[number]:
                 counts[word] += uses
-        return Vocabulary.of(counts, min_count)
+        return Vocabulary.of(counts, min_count, own_start=own_start)
 
     def tokens(self, vocabulary: Vocabulary, max_words: int) -> tuple[np.ndarray, np.ndarray]:
         """Each sentence's tokens, padded, and its length with the closing END. A sentence that was cut has none."""
@@ -85,6 +91,12 @@ class Corpus:
         for row, words in zip(tokens, self.words, strict=True):
             row[: len(words)] = vocabulary.encode(words[:max_words])
         return tokens, lengths
+
+    def padded_tokens(self, vocabulary: Vocabulary, words: int) -> tuple[np.ndarray, np.ndarray]:
+        """As GVRT's code has them: cut or padded with END to `words`, closed by one more, and all of it counted."""
+        tokens, _ = self.tokens(vocabulary, words)
+        padded = np.pad(tokens, ((0, 0), (0, words + 1 - tokens.shape[1])), constant_values=END)
+        return padded, np.full(len(padded), words + 1)
 
     def draw(self, indices: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """The rows of `indices` that have text, and one of its sentences for each."""

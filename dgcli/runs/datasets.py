@@ -8,6 +8,7 @@ from dgcli.dataset import manifest
 from dgcli.dataset.fingerprint import check_unchanged
 from dgcli.dataset.manifest import Dataset
 from dgcli.runs.folder import RunFolder
+from dgcli.runs.records import RunRecord
 
 
 @lru_cache(maxsize=2)
@@ -26,8 +27,12 @@ def open_dataset(name: str | None) -> Dataset:
 
 def namesake_of(run: RunFolder) -> Dataset:
     """The dataset that lies where the run's did, whatever it holds now."""
-    asked = run.record.request.dataset
-    return open_dataset(asked if asked and (Path(asked) / manifest.MANIFEST).is_file() else run.record.dataset["name"])
+    return open_dataset(dataset_name(run.record))
+
+
+def dataset_name(record: RunRecord) -> str:
+    asked = record.request.dataset
+    return asked if asked and (Path(asked) / manifest.MANIFEST).is_file() else record.dataset["name"]
 
 
 def dataset_of(run: RunFolder) -> Dataset:

@@ -12,7 +12,7 @@ from typing import Any
 from dgcli.core.errors import UserError
 from dgcli.core.files import locked
 from dgcli.core.log import warn
-from dgcli.core.ownership import check_record
+from dgcli.core.ownership import check_record, remove_outputs
 from dgcli.core.paths import StrPath, runs_dir
 from dgcli.runs.records import (
     EXPLANATION_FORMAT,
@@ -82,6 +82,14 @@ class RunFolder:
         return self.path / "checkpoint.pt"
 
     @property
+    def second_checkpoint_file(self) -> Path:
+        return self.path / "checkpoint-2.pt"
+
+    @property
+    def code_folder(self) -> Path:
+        return self.path / "code"
+
+    @property
     def lock_file(self) -> Path:
         return self.path / ".lock"
 
@@ -146,6 +154,34 @@ class RunFolder:
         learnt = (self.generator_file, self.claims_file, self.calibration_file, self.seen_file, self.trained_file)
         for file in (*weights, *learnt):
             file.unlink(missing_ok=True)
+
+    def drop_checkpoints(self) -> None:
+        for file in (self.second_checkpoint_file, self.checkpoint_file):
+            file.unlink(missing_ok=True)
+
+    def reset(self) -> None:
+        """Leave only the record, of a run that has yet to take a step. Files that the user put here stay."""
+        self.drop_checkpoints()
+        self.result_file.unlink(missing_ok=True)
+        self.drop_weights()
+        remove_outputs(self.explanation_file.parent)
+        patterns = ("predictions/*_pred.csv", "tensorboard/events.out.tfevents.*", "wandb/id")
+        for file in (self.log_file, self.explanation_file, *(f for p in patterns for f in self.path.glob(p))):
+            file.unlink(missing_ok=True)
+        for name in ("predictions", "tensorboard", "explain", "code"):
+            for folder, _, _ in os.walk(self.path / name, topdown=False):
+                with suppress(OSError):
+                    Path(folder).rmdir()
+
+    def discard(self) -> None:
+        """The record stays if anything else does, since it marks the folder as a run."""
+        self.reset()
+        if [*self.path.glob("[!.]*")] == [self.record_file]:
+            self.record_file.unlink()
+
+    def write_record(self, record: RunRecord) -> None:
+        RUN_FORMAT.write(self.record_file, record)
+        vars(self)["record"] = record
 
 
 def runs_under(folder: Path) -> Iterator[RunFolder]:

@@ -9,7 +9,9 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from dgcli.config.recipe import Defaults, Recipe, resolve, stored_value
+from dgcli.algorithms.method_files import files_of
+from dgcli.config.names import SettingNames
+from dgcli.config.recipe import Defaults, Recipe, resolve
 from dgcli.config.request import Request
 from dgcli.config.values import FLAGS
 from dgcli.core.errors import UserError
@@ -25,21 +27,38 @@ from dgcli.runs.records import DatasetInfo, InitialWeights, Purpose, RunRecord
 _LIBRARIES = ("dgcli", "torch", "numpy", "pillow", "timm", "transformers", "open_clip_torch", "openvino")
 
 
-def locate(request: Request, dataset: Dataset, defaults: Defaults, out: Path | None) -> tuple[RunFolder, Recipe]:
-    """The same command always leads to the same folder, also on a machine with other defaults."""
+def locate(
+    request: Request, dataset: Dataset, defaults: Defaults, out: Path | None, *, afresh: bool = False
+) -> tuple[RunFolder, Recipe]:
+    """The same command always leads to the same folder, also on a machine with other defaults.
+
+    The recipe is that of the run in that folder, if there is one and it is not to start `afresh`.
+    """
     for run in [] if out else _begun_by(request, dataset):
         recipe = resolve(request, dataset, defaults_of(run.record, request))
         if run.record.could_have_code(recipe.code):
-            return run, recipe
+            return run, resolve(request, dataset, defaults) if afresh else recipe
     run = RunFolder(out or _default_folder(resolve(request, dataset, defaults), dataset))
-    return run, resolve(request, dataset, defaults_of(run.record, request) if run.record_file.exists() else defaults)
+    begun = run.record_file.exists() and not afresh
+    return run, resolve(request, dataset, defaults_of(run.record, request) if begun else defaults)
 
 
-def defaults_of(record: RunRecord, request: Request) -> Defaults:
+def defaults_of(record: RunRecord, request: Request | None = None) -> Defaults:
     """The very same command resumes as it began, even if a later release has changed the preset."""
     values = record.settings | record.hparams if record.request == request else {}
     algo = record.algorithm if record.request.algo is None else None
     return Defaults(record.preset, record.settings["precision"], algo, values)
+
+
+def changed_since(record: RunRecord, recipe: Recipe) -> dict[str, tuple[Any, Any]]:
+    """The settings and hyper-parameters that differ, each with the run's value and the recipe's."""
+    then = SettingNames.of(recipe.methods).completed(record.settings | record.hparams)
+    now = asdict(recipe.settings) | recipe.hparams
+    return {name: (then[name], value) for name, value in now.items() if then[name] != value}
+
+
+def describe_changes(changed: dict[str, tuple[Any, Any]]) -> str:
+    return ", ".join(f"{name}={then} (now {now})" for name, (then, now) in changed.items())
 
 
 def new_record(
@@ -54,7 +73,7 @@ def new_record(
         classes=dataset.classes,
         domains=dataset.domains,
     )
-    return RunRecord(
+    record = RunRecord(
         request=recipe.request,
         algorithm=recipe.algorithm,
         algorithm_label=recipe.label,
@@ -75,6 +94,8 @@ def new_record(
         purpose=purpose,
         code=recipe.code,
     )
+    files = {method.name: file.argument(method) for method, file in files_of(recipe.methods).items()}
+    return record.model_copy(update={"method_files": files} if files else {})
 
 
 @cache
@@ -90,7 +111,8 @@ def _versions() -> dict[str, str]:
 
 def rerun_command(recipe: Recipe, dataset: Dataset) -> str:
     request = recipe.request
-    words = ["dgcli", "train", "--algo", recipe.algorithm, "--dataset", request.dataset or dataset.name]
+    algo = request.algo if request.algo and files_of(recipe.methods) else recipe.algorithm
+    words = ["dgcli", "train", "--algo", algo, "--dataset", request.dataset or dataset.name]
     words += ["--preset", recipe.preset]
     if protocol_of(dataset).chooses_domains:
         words += [word for name in recipe.targets or ["none"] for word in ("--target", name)]
@@ -125,21 +147,18 @@ def _begun_by(request: Request, dataset: Dataset) -> list[RunFolder]:
     return begun
 
 
-def check_same(run: RunFolder, recipe: Recipe, dataset: Dataset) -> None:
+def check_same(run: RunFolder, recipe: Recipe, dataset: Dataset, remedy: str = "") -> None:
     record = run.record
     stored, asked = _comparable(record), _comparable(new_record(recipe, dataset, record.weights, {}, "result"))
-    # A setting that only a later release knows is no difference: its default keeps the old behaviour.
-    differences = [
-        f"{key} is {there!r} there and {here!r} here"
-        for key, here in asked.items()
-        if (there := stored_value(stored, key, here)) != here
-    ]
+    changed = {key: (stored[key], here) for key, here in asked.items() if stored[key] != here}
+    changed |= changed_since(record, recipe) if record.algorithm == recipe.algorithm else {}
+    differences = [f"{key} is {there!r} there and {here!r} here" for key, (there, here) in changed.items()]
     if not record.could_have_code(recipe.code) and record.algorithm == recipe.algorithm:
-        changed = {name for name, _ in record.code.items() ^ recipe.code.items()}
-        differences.append(f"{' and '.join(sorted(changed))} has been edited since")
+        edited = {name for name, _ in record.code.items() ^ recipe.code.items()}
+        differences.append(f"{' and '.join(sorted(edited))} has been edited since")
     if differences:
-        raise UserError(f"{run.path} holds another run: {'; '.join(differences)}. Choose another --out.")
-    if shared := [name for name in recipe.hparams if "." in name and name not in record.hparams]:
+        raise UserError(f"{run.path} holds another run: {'; '.join(differences)}. Choose another --out{remedy}.")
+    if shared := [name for name in recipe.hparams if name.partition(".")[2] in record.hparams.keys() - recipe.hparams]:
         warn(f"{run.path} began with one value for {' and '.join(shared)}. To give each its own, choose another --out.")
     if record.code != recipe.code:
         warn(f"{run.path} did not record a digest of {', '.join(recipe.code)}. After an edit, choose another --out.")
@@ -151,6 +170,4 @@ def _comparable(record: RunRecord) -> dict[str, Any]:
         "the dataset": record.dataset["name"],
         "the dataset's fingerprint": record.dataset["fingerprint"][:12],
         "--track-target": record.request.track_target,
-        **record.settings,
-        **record.hparams,
     }

@@ -35,6 +35,7 @@ class RecordDict(_Identity):
     purpose: NotRequired[Purpose]
     pilot: NotRequired[dict[str, Any]]
     code: NotRequired[dict[str, str]]
+    method_files: NotRequired[dict[str, str]]
 
 
 class LogDict(TypedDict):

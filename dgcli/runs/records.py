@@ -99,6 +99,8 @@ class RunRecord(Record):
     """None for a run that did not record it."""
     code: dict[str, str] = {}
     """A digest for each method that is not as dgcli ships it, and for each model from the user's disk."""
+    method_files: dict[str, str] = {}
+    """For each method from a file, what `--algo` takes inside the run's copy of it."""
     pilot: Pilot | None = None
 
     def could_have_code(self, code: dict[str, str]) -> bool:

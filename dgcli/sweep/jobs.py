@@ -18,6 +18,7 @@ from dgcli.dataset import manifest
 from dgcli.dataset.manifest import Dataset
 from dgcli.models.backbone_names import check_backbone_name
 from dgcli.runs.folder import runs_under
+from dgcli.runs.records import Purpose
 from dgcli.sweep.spec import Variant
 from dgcli.sweep.splits import Split, splits_of
 
@@ -31,6 +32,10 @@ class Job:
     frozen: bool
     pair: bool
     """Serves only the leave-one-out rule."""
+
+    @property
+    def purpose(self) -> Purpose:
+        return "leave-one-out" if self.pair else "result"
 
     @property
     def folder(self) -> str:

@@ -3,9 +3,10 @@
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from dgcli.config.recipe import Defaults, default_preset, resolve
+from dgcli.algorithms.method_files import pointing_at_method_files
+from dgcli.config.recipe import default_preset, resolve
 from dgcli.core.errors import DgcliError, UserError
 from dgcli.core.log import say, warn
 from dgcli.core.names import choose, slug
@@ -15,16 +16,18 @@ from dgcli.dataset.fingerprint import check_unchanged
 from dgcli.dataset.manifest import Dataset
 from dgcli.report.analysis.selection import rule_named
 from dgcli.runs.folder import RunFolder
-from dgcli.runs.identity import check_same
+from dgcli.runs.identity import changed_since, check_same, defaults_of, describe_changes
 from dgcli.runs.plan import PLAN, Plan, extend_plan, read_plan
 from dgcli.sweep.files import locate_file, read_spec
 from dgcli.sweep.jobs import Job, list_jobs
 from dgcli.sweep.local import Local
+from dgcli.sweep.method_copies import with_copied_methods
 from dgcli.sweep.pruning import Contest, contests_of
 from dgcli.sweep.spec import Spec
 from dgcli.sweep.status import Status, showing
 from dgcli.sweep.tasks import Task
 from dgcli.sweep.variants import variants_of
+from dgcli.training.trackers import choose_trackers
 
 
 class Executor(Protocol):
@@ -46,6 +49,7 @@ class Outcome:
     """The cause, by job."""
 
 
+@pointing_at_method_files()
 def run_sweep(
     flags: Spec | None = None,
     *,
@@ -67,7 +71,7 @@ def run_sweep(
     check_record(folder / PLAN, folder / "sweep.lock")
     earlier = read_plan(folder)
     keep = choose(options.get("keep", earlier.keep), ("winners", "all"), "--keep")
-    presets = dict(earlier.presets)
+    presets, log = dict(earlier.presets), choose_trackers(options.get("log", ()))
 
     def preset_for(dataset: Dataset) -> str:
         if dataset.name not in presets:
@@ -76,7 +80,7 @@ def run_sweep(
 
     jobs, datasets = list_jobs(variants_of(base, flags), selection, preset_for, folder)
     outcome = Outcome(folder, selection, jobs)
-    unfinished = _unfinished_jobs(outcome, datasets)
+    unfinished, earlier_presets = _unfinished_jobs(outcome), _earlier_presets(outcome, datasets)
     _announce(outcome, len(unfinished))
     if not dry_run:
         for dataset in datasets.values():
@@ -85,15 +89,28 @@ def run_sweep(
         rules = read_plan(folder).selections
         # Only a leave-one-out command lists the pair runs that tell that rule's winners.
         prune = keep == "winners" and (selection == "leave-one-out" or "leave-one-out" not in rules)
-        _train(outcome, unfinished, executor, contests_of(folder, jobs, rules) if prune else {})
+        contests = contests_of(folder, jobs, rules) if prune else {}
+        tasks = [
+            Task(
+                folder,
+                job.folder,
+                job.request,
+                contests.get(job.folder),
+                job.purpose,
+                log,
+                earlier_presets.get(job.row, {}),
+            )
+            for job in with_copied_methods(unfinished, folder)
+        ]
+        _train(outcome, tasks, executor, contests)
         if options.get("explain"):
             _explain_winners(outcome, executor)
     return outcome
 
 
-def _unfinished_jobs(outcome: Outcome, datasets: dict[str, Dataset]) -> list[Job]:
+def _unfinished_jobs(outcome: Outcome) -> list[Job]:
     """Note the jobs that have ended, and return the others."""
-    unfinished, compared = [], set()
+    unfinished = []
     for job in outcome.jobs:
         task = Task(outcome.folder, job.folder, job.request)
         run = task.run
@@ -110,21 +127,33 @@ def _unfinished_jobs(outcome: Outcome, datasets: dict[str, Dataset]) -> list[Job
                 f"{run.path} did not record the target's accuracy, which --selection {outcome.selection} needs. "
                 "Choose another --out."
             )
-        request = replace(job.request, track_target=tracked)
-        if job.row not in compared:  # one run speaks for its row, since each command makes this check
-            compared.add(job.row)
-            dataset, defaults = (
-                datasets[request.dataset or ""],
-                Defaults(run.record.preset, run.record.settings["precision"]),
-            )
-            check_same(run, resolve(request, dataset, defaults), dataset)
         if not task.has_ended():
-            unfinished.append(replace(job, request=request))
+            unfinished.append(replace(job, request=replace(job.request, track_target=tracked)))
         elif cause := task.failure():
             outcome.failures[job.folder] = cause
         else:
             outcome.done.add(job.folder)
     return unfinished
+
+
+def _earlier_presets(outcome: Outcome, datasets: dict[str, Dataset]) -> dict[str, dict[str, Any]]:
+    """For each row that has begun, the values that its preset no longer gives. The row goes on with them."""
+    found: dict[str, dict[str, Any]] = {}
+    for job in outcome.jobs:
+        run = RunFolder(outcome.folder / job.folder)
+        if job.row in found or not run.record_file.exists():  # one run speaks for its row
+            continue
+        try:
+            record, dataset = run.record, datasets[job.request.dataset or ""]
+        except UserError:
+            continue
+        request, defaults = replace(job.request, track_target=record.request.track_target), defaults_of(record)
+        changed = changed_since(record, resolve(request, dataset, defaults))
+        found[job.row] = {name: then for name, (then, _) in changed.items()}
+        check_same(run, resolve(request, dataset, replace(defaults, earlier_preset=found[job.row])), dataset)
+        if changed:
+            warn(f"{job.row} keeps what it began with: {describe_changes(changed)}. Another --out takes today's.")
+    return found
 
 
 def _announce(outcome: Outcome, unfinished: int) -> None:
@@ -143,13 +172,7 @@ def _distinct(contests: dict[str, Contest]) -> list[Contest]:
     return list({id(contest): contest for contest in contests.values()}.values())
 
 
-def _train(outcome: Outcome, unfinished: list[Job], executor: Executor, contests: dict[str, Contest]) -> None:
-    tasks = [
-        Task(
-            outcome.folder, job.folder, job.request, contests.get(job.folder), "leave-one-out" if job.pair else "result"
-        )
-        for job in unfinished
-    ]
+def _train(outcome: Outcome, tasks: list[Task], executor: Executor, contests: dict[str, Contest]) -> None:
     _execute(outcome, tasks, executor)
     outcome.done |= {task.job for task in tasks if task.name not in outcome.failures}
     for contest in _distinct(contests):  # a job can be killed between its end and its pruning

@@ -1,9 +1,10 @@
 """One piece of work, done in the same way by a local worker and by a Slurm job."""
 
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from dgcli.config.request import Request
 from dgcli.core.errors import DgcliError
@@ -24,6 +25,8 @@ class Task:
     """What to train, or None to explain the finished run."""
     contest: Contest | None = None
     purpose: Purpose = "result"
+    log: Sequence[str] = ()
+    earlier_preset: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -77,8 +80,17 @@ class Task:
             if not self.has_ended():
                 explain_run(self.run, device=device)
             return
-        from dgcli.training.train import train_for
+        from dgcli.training.train import Launch, train_for
 
-        train_for(self.purpose, self.request, self.run.path, device, loaders, on_progress)
+        launch = Launch(
+            self.run.path,
+            device,
+            loaders,
+            on_progress,
+            log=self.log,
+            purpose=self.purpose,
+            earlier_preset=self.earlier_preset,
+        )
+        train_for(self.request, launch)
         if self.contest:
             self.contest.prune()

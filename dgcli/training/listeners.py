@@ -1,6 +1,6 @@
 """Whatever follows a run's progress. The loop only sends these events."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
 from dgcli.core.files import write_text
@@ -12,6 +12,9 @@ from dgcli.runs.records import LOG_FORMAT, LogLine
 class Listener:
     def on_start(self, done: int, steps: int, log: Sequence[LogLine]) -> None:
         """When a run resumes, `done` steps lie behind it, and `log` holds their evaluations."""
+
+    def on_losses(self, losses: Mapping[int, Mapping[str, float]]) -> None:
+        """By step, for the steps since the last call: they come in bunches, so that no step waits for the GPU."""
 
     def on_evaluation(self, line: LogLine) -> None:
         pass

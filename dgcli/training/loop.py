@@ -72,7 +72,7 @@ class Loop:
         self.setup, self.learner, self.settings = setup, setup.learner, setup.recipe.settings
         self.validator = Validator(setup.dataset, setup.inputs)
         self.checkpoints = Checkpoints(run.checkpoint_file)
-        self.state = State()
+        self.state, self.steps = State(), self.settings.steps
         self._reports: list[LoggedValues] = []
         self._clock = time.monotonic()
         batch = setup.recipe.per_domain * (setup.recipe.domains_per_step or len(setup.splits.train))
@@ -81,7 +81,7 @@ class Loop:
     def fit(self) -> Selection:
         """Train to the end, and leave the selected weights in the network."""
         self._resume()
-        steps, first = self.settings.steps, self.learner.updates
+        steps, first = self.steps, self.learner.updates
         self._clock = time.monotonic()
         with deferring_interrupts() as interrupted, ExitStack() as stack:
             for listener in self.listeners:
@@ -108,7 +108,8 @@ class Loop:
 
     def _update(self, step: int, batch: Batch) -> None:
         seed_torch(seed_hash(self.setup.recipe.seed, step), self.setup.device)
-        self.learner.optimization.scale_learning_rates(learning_rate_factor(self.settings, step, self._epoch_steps))
+        factor, average = learning_rate_factor(self.settings, step, self._epoch_steps), self.learner.average
+        self.learner.optimization.scale_learning_rates(factor * getattr(average, "learning_rate_factor", 1))
         try:
             self._reports.append(self.learner.update(batch))
         except ValueError as error:
@@ -132,12 +133,17 @@ class Loop:
         series: dict[str, dict[int, torch.Tensor]] = defaultdict(dict)
         for step, report in enumerate(self._reports, first):
             for name, value in report.items():
-                series[name][step] = value.float()
+                series[name][step] = value.float().reshape(())
         self._reports, bad = [], []
+        losses: dict[int, dict[str, float]] = defaultdict(dict)
         for name, by_step in series.items():
             values = torch.stack(list(by_step.values())).tolist()
             bad += [(s, name == "loss", name, v) for s, v in zip(by_step, values, strict=True) if not math.isfinite(v)]
             self.state.losses.setdefault(name, []).extend(values)
+            for step, value in zip(by_step, values, strict=True):
+                losses[step][name] = value
+        for listener in self.listeners:
+            listener.on_losses(dict(sorted(losses.items())))
         if bad:  # the first to go, and a term before the sum that it spoils
             step, _, name, value = min(bad, key=lambda entry: entry[:2])
             raise self._diverged(f"The loss {name!r}", value, step)

@@ -82,7 +82,7 @@ def reading_images(run: RunFolder, dataset: Dataset, splits: Splits) -> Iterator
         for parts in ((splits.train, splits.validation), (splits.test, splits.test_holdout))
     )
     if seen or (tested and run.record.request.track_target):  # the weights or the log may rest on them
-        run.checkpoint_file.unlink(missing_ok=True)
+        run.drop_checkpoints()
     if seen or tested:
         raise UserError(
             f"{counted(len(seen + tested), 'image')} of {dataset.name} changed while {run.path} ran "

@@ -19,11 +19,11 @@ from dgcli.core.seeds import seed_hash, seeded_rng
 from dgcli.core.threads import in_threads
 from dgcli.data.augment import upload
 from dgcli.data.loader import CachedImageInputs, ImageInputs, Inputs
-from dgcli.data.sampling import DomainSampler, EpochSampler, Sampler
+from dgcli.data.sampling import DomainSampler, EpochSampler, Sampler, ShuffledSampler
 from dgcli.data.transforms import Preprocessing
 from dgcli.dataset.division import make_splits
 from dgcli.dataset.manifest import Dataset
-from dgcli.dataset.splits import joined
+from dgcli.dataset.splits import Splits, joined
 from dgcli.models.backbone_names import backbone_parts
 from dgcli.models.backbones import load_backbone
 from dgcli.models.backbones.base import Backbone, BackboneSpec
@@ -49,11 +49,12 @@ class TrainingSetup:
         device: torch.device,
         workers: int | None = None,
         pilot: Pilot | None = None,
+        splits: Splits | None = None,
     ) -> None:
         """`pilot` is that of a run that resumes."""
         self.recipe, self.dataset, self.device, self.workers = recipe, dataset, device, workers
         settings = recipe.settings
-        self.splits = make_splits(
+        self.splits = splits or make_splits(
             dataset, recipe.sources, recipe.targets, recipe.request.trial, settings.holdout_fraction
         )
         if (recipe.domains_per_step or 0) > len(pools := list(self.splits.train.values())):
@@ -84,6 +85,8 @@ class TrainingSetup:
     def _make_sampler(self) -> Sampler:
         recipe, pools = self.recipe, self.sources.pools
         balance = self.sources.labels if recipe.hparams["class_balanced"] else None
+        if recipe.has_second_pass:
+            return ShuffledSampler(pools, recipe.per_domain, recipe.seed)
         if recipe.domains_per_step and not recipe.by_group:
             pools = [np.concatenate(pools)]
             if balance is None:

@@ -100,7 +100,7 @@ def test_a_crashed_job_stops_no_other_and_is_tried_again(small, monkeypatch):
 
     real = training.train_for
     with monkeypatch.context() as patch:
-        patch.setattr(training, "train_for", lambda *given: real(*given) if given[1].trial else 1 / 0)
+        patch.setattr(training, "train_for", lambda *given: real(*given) if given[0].trial else 1 / 0)
         outcome = small(trials=2)
     ((job, cause),) = outcome.failures.items()
     assert (len(outcome.done), cause.split(":")[0]) == (1, "ZeroDivisionError")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from dgcli.algorithms.base import Needs
 from dgcli.algorithms.hparams import hparam
@@ -23,6 +23,9 @@ class ARM(ForwardPass):
     @dataclass(frozen=True)
     class Hparams:
         as_released: bool = hparam(False, "Leave the context network untrained, as DomainBed does.")
+        form: Literal["domainbed", "gvrt"] = hparam(
+            "domainbed", "gvrt is its authors' ARM: the context network normalizes each source's batch on its own."
+        )
 
     hp: Hparams
 
@@ -31,5 +34,6 @@ class ARM(ForwardPass):
         return {"context": True, "support": per_domain}
 
     def setup(self) -> None:
+        self.separate_passes = self.hp.form == "gvrt"
         if self.network.context and self.hp.as_released:
             self.network.context.requires_grad_(False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -33,12 +33,20 @@ class DANN(Update):
         weight_decay_g: float = hparam(0.0, "Weight decay of the network.", like="weight_decay")
         weight_decay_d: float = hparam(0.0, "Weight decay of the discriminator.", log10(-6, -2))
         lambda_: float = hparam(1.0, "Weight of the adversarial loss.", log10(-2, 2))
-        d_steps_per_g_step: int = hparam(1, "Discriminator updates per network update.", log2(0, 3), ge=1)
+        d_steps_per_g_step: int = hparam(
+            1, "Discriminator updates per network update.", log2(0, 3), ge=1, when="form=domainbed"
+        )
         grad_penalty: float = hparam(0.0, "Weight of the discriminator's gradient penalty.", log10(-2, 1))
+        grad_penalty_of: Literal["loss", "softmax"] = hparam(
+            "loss", "What that penalty differentiates; softmax is DomainBed before August 2022.", when="grad_penalty"
+        )
         beta1: float = hparam(0.5, "Adam's first beta, on both sides.", choice(0, 0.5), lt=1)
         mlp_width: int = hparam(256, "Width of the discriminator.", log2(6, 10), ge=1)
         mlp_depth: int = hparam(3, "Linear layers of the discriminator.", choice(3, 4, 5), ge=2)
         mlp_dropout: float = hparam(0.0, "Dropout in the discriminator.", choice(0, 0.1, 0.5), lt=1)
+        form: Literal["domainbed", "gvrt"] = hparam(
+            "domainbed", "gvrt is its authors' version: both sides step on every batch, and CDANN weights each source."
+        )
 
     hp: Hparams
 
@@ -47,7 +55,7 @@ class DANN(Update):
         widths = [
             self.network.architecture.features,
             *[hp.mlp_width] * (hp.mlp_depth - 1),
-            len(self.learner.sources.pools),
+            len(self.learner.sources.pools) + (hp.form == "gvrt"),  # their discriminator has an output for the target
         ]
         self.discriminator = self.keep("discriminator", nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(widths)))
         self.adversary_optimizer = self.learner.optimization.make(
@@ -59,27 +67,34 @@ class DANN(Update):
 
     def step(self, batch: Batch) -> LoggedValues:
         turns = self.hp.d_steps_per_g_step
-        if (self.learner.updates + 1) % (turns + 1) < turns:
+        if self.hp.form == "domainbed" and (self.learner.updates + 1) % (turns + 1) < turns:
             with torch.no_grad():
                 features = self.learner.features(batch)
-            loss = self._domain_loss(features.requires_grad_(), batch)
-            self.learner.minimize(loss, self.adversary_optimizer)
-            return {"disc_loss": loss}
+            return self._step_discriminator(features, batch)
         out = self.learner.forward(batch)
+        first = self._step_discriminator(out.features, batch) if self.hp.form == "gvrt" else {}
         objective, report = self.learner.objective(out)
         loss = objective - self.hp.lambda_ * self._domain_loss(out.features, batch)
         self.learner.minimize(loss)
-        return {**report, "gen_loss": loss}
+        return {**first, **report, "gen_loss": loss}
+
+    def _step_discriminator(self, features: Tensor, batch: Batch) -> LoggedValues:
+        loss = self._domain_loss(features.detach().requires_grad_(), batch)
+        self.learner.minimize(loss, self.adversary_optimizer)
+        return {"disc_loss": loss}
 
     def _domain_loss(self, features: Tensor, batch: Batch) -> Tensor:
         hidden = inputs = self._inputs(features, batch)
         for layer in self.discriminator[:-1]:
             hidden = F.relu(F.dropout(layer(hidden), self.hp.mlp_dropout))
         domains = self.learner.tensor(np.repeat(batch.domains, len(features) // len(batch.domains)))
-        losses = F.cross_entropy(self.discriminator[-1](hidden), domains, reduction="none")
+        logits = self.discriminator[-1](hidden)
+        losses = F.cross_entropy(logits, domains, reduction="none")
         loss = self._weighted(losses, batch)
         if self.hp.grad_penalty:
-            (slopes,) = torch.autograd.grad(losses.sum(), inputs, create_graph=True)
+            # The older form is constant, and so penalizes nothing, whenever every source is in the batch.
+            penalized = losses if self.hp.grad_penalty_of == "loss" else logits.softmax(1)[:, domains]
+            (slopes,) = torch.autograd.grad(penalized.sum(), inputs, create_graph=True)
             loss = loss + self.hp.grad_penalty * slopes.square().sum(1).mean()
         return loss
 
@@ -112,5 +127,7 @@ class CDANN(DANN):
         return features + self.class_embedding(batch.y)
 
     def _weighted(self, losses: Tensor, batch: Batch) -> Tensor:
-        counts = np.bincount(batch.labels)  # as long as the batch's largest label, as in DomainBed
-        return losses @ self.learner.tensor(1 / (len(counts) * counts[batch.labels]))
+        groups = np.split(batch.labels, len(batch.domains) if self.hp.form == "gvrt" else 1)
+        # The largest label stands for the number of classes, as in DomainBed.
+        shares = [(labels.max() + 1) * np.bincount(labels)[labels] for labels in groups]
+        return losses @ self.learner.tensor(1 / (len(groups) * np.concatenate(shares)))

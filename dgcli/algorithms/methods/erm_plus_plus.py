@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
-from dgcli.algorithms.base import Batch, Phase
+from dgcli.algorithms.base import Batch, Needs, Phase
 from dgcli.algorithms.hparams import hparam
 from dgcli.algorithms.methods.sma import SMA
+
+_DROP = 0.1
+_LAST_DROP = 3
+_PATIENCE = 2
+_LEAST_GAIN = 1e-4
 
 
 class ERMPlusPlus(SMA):
@@ -24,6 +31,13 @@ class ERMPlusPlus(SMA):
         linear_steps: int = hparam(500, "The last step at which only the head moves.")
         linear_lr: float = hparam(5e-5, "Learning rate of those steps.", gt=0, like="lr")
         sma_start: int = hparam(600, "The update at which averaging starts.", ge=1)
+        second_pass: bool = hparam(
+            False, "Find a learning rate schedule on validation, then replay it afresh on the validation images too."
+        )
+
+    @classmethod
+    def needs_for(cls, hp: Hparams) -> Needs:
+        return Needs(second_pass=hp.second_pass)
 
     @classmethod
     def phases(cls, hp: Hparams) -> list[Phase]:
@@ -35,6 +49,28 @@ class ERMPlusPlus(SMA):
         self.head_optimizer = self.learner.optimization.make(
             [head], self.hp.linear_lr, self.learner.common.weight_decay
         )
+        self.schedule: dict[str, Any] = {"best": math.inf, "waited": 0, "drops": []}
+        if self.hp.second_pass:
+            self.keep("schedule", self.schedule)
+
+    def after_evaluation(self, validation_loss: float) -> bool:
+        schedule = self.schedule
+        if not self.hp.second_pass or self.learner.updates <= self.hp.linear_steps:
+            return False
+        if validation_loss < (1 - _LEAST_GAIN) * schedule["best"]:
+            schedule.update(best=validation_loss, waited=0)
+        elif schedule["waited"] + 1 < _PATIENCE:
+            schedule["waited"] += 1
+        else:
+            schedule.update(waited=0, drops=[*schedule["drops"], self.learner.updates])
+        return len(schedule["drops"]) == _LAST_DROP
+
+    def replay(self, first_pass: Any) -> None:
+        self.schedule.update(first_pass.schedule)
+
+    @property
+    def learning_rate_factor(self) -> float:
+        return _DROP ** sum(drop <= self.learner.updates for drop in self.schedule["drops"])
 
     @contextmanager
     def around_step(self, batch: Batch) -> Iterator[None]:

@@ -42,6 +42,9 @@ class GVRT(Penalty):
         text_weight_decay: float | None = hparam(None, "Their weight decay, if not that of the rest.")
         text_batch: int = hparam(0, "Images per step that train the generator; 0 takes all.", when="lambda_expl")
         max_words: int = hparam(80, "Sentences are cut here in training.", ge=2)
+        padded_words: int = hparam(
+            0, "Pad captions to this length and learn the padding too, as released; 0 masks it.", when="lambda_expl"
+        )
         min_word_count: int = hparam(1, "Rarer words stay out of the vocabulary.", ge=1)
 
     hp: Hparams

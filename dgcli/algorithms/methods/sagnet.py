@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
 
 from dgcli.algorithms.base import Batch, LoggedValues
 from dgcli.algorithms.hparams import hparam, log10
@@ -28,6 +30,9 @@ class SagNet(Update):
     @dataclass(frozen=True)
     class Hparams:
         sag_w_adv: float = hparam(0.1, "Weight of the adversarial style loss.", log10(-2, 1))
+        form: Literal["domainbed", "gvrt"] = hparam(
+            "domainbed", "gvrt is its authors' SagNet, which swaps styles and contents only within a source."
+        )
 
     hp: Hparams
 
@@ -60,6 +65,9 @@ class SagNet(Update):
         return {"loss_c": content_loss, "loss_s": style_loss, "loss_adv": adversarial}
 
     def _partners(self, batch: Batch, name: str) -> Tensor:
+        if self.hp.form == "gvrt":
+            sources = np.repeat(batch.domains, len(batch.y) // len(batch.domains))
+            return self.learner.tensor(batch.draws.permutation_within(name, sources))
         return self.learner.tensor(batch.draws.permutation(name, len(batch.y)))
 
     def _styles(self, batch: Batch, name: str) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from dgcli.algorithms.base import Loss, Needs, Outputs
 from dgcli.algorithms.hparams import hparam
@@ -28,11 +28,17 @@ class SelfReg(Penalty):
 
     @dataclass(frozen=True)
     class Hparams:
-        as_released: bool = hparam(False, "Leave the projector untrained, as DomainBed does.")
+        as_released: bool = hparam(False, "Leave the projector untrained, as DomainBed does.", when="form=domainbed")
+        form: Literal["domainbed", "ridg"] = hparam(
+            "domainbed", "ridg is its authors' SelfReg: only the distance to a classmate's features, with no projector."
+        )
 
     hp: Hparams
 
     def setup(self) -> None:
+        if self.hp.form == "ridg":
+            self.projector = nn.Sequential()
+            return
         width = self.network.architecture.features
         hidden = width if width == 2048 else 2 * width
         layers: list[nn.Module] = []
@@ -47,6 +53,8 @@ class SelfReg(Penalty):
         batch, projected = out.batch, self.projector(out.features)
         share = batch.draws.beta("lam", 0.5, 1).item()
         a, b = (self.learner.tensor(batch.draws.permutation_within(f"partner_{x}", batch.labels)) for x in "ab")
+        if self.hp.form == "ridg":
+            return {"penalty": Loss(_FEATURE_WEIGHT * F.mse_loss(out.features, out.features[a]))}
 
         def distance(logits: Tensor, features: Tensor) -> Tensor:
             return F.mse_loss(out.logits, logits) + _FEATURE_WEIGHT * F.mse_loss(out.features, features)

@@ -62,13 +62,11 @@ class Explainer(nn.Module):
 
     def read(self, sentences: Sentences, condition: Tensor) -> tuple[Tensor, Tensor]:
         """Each word's log-probability given those before it (0 for padding), and the first LSTM's last state."""
-        before = F.pad(sentences.tokens[:, :-1], (1, 0), value=END)
+        before = F.pad(sentences.tokens[:, :-1], (1, 0), value=self.vocabulary.start)
         first, _ = self.first(self.embedding(before))
         second, _ = self.second(torch.cat([first, condition[:, None].expand(-1, first.shape[1], -1)], 2))
         mask = sentences.mask
-        if (
-            mask.device.type == "cpu"
-        ):  # skipping the padding needs its count, for which an accelerator would have to wait
+        if mask.device.type == "cpu":  # skipping the padding needs its count, for which a GPU would have to wait
             losses = F.cross_entropy(self.output(second[mask]), sentences.tokens[mask], reduction="none")
             losses = losses.new_zeros(mask.shape).masked_scatter(mask, losses)
         else:
@@ -78,7 +76,8 @@ class Explainer(nn.Module):
 
     def start(self, condition: Tensor) -> tuple[Tensor, State]:
         zeros = condition.new_zeros(len(condition), self.width)
-        return torch.full((len(condition),), END, device=condition.device), (zeros, zeros, zeros, zeros)
+        words = torch.full((len(condition),), self.vocabulary.start, device=condition.device)
+        return words, (zeros, zeros, zeros, zeros)
 
     def next_word(self, previous: Tensor, condition: Tensor, state: State) -> tuple[Tensor, State]:
         first = _one_step(self.first, self.embedding(previous), state[:2])
