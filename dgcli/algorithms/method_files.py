@@ -139,6 +139,8 @@ def pointing_at_method_files() -> Iterator[None]:
     except DgcliError:
         raise
     except Exception as error:
+        if "out of memory" in str(error):  # whichever line happens to ask for it is not at fault
+            raise
         frames = traceback.extract_tb(error.__traceback__)
         places = [(f.filename, f"{f.lineno}, in {f.name}", f.line) for f in frames]
         if isinstance(error, SyntaxError):

@@ -1,5 +1,6 @@
 """Choosing a device and a precision, and torch's global state."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -58,6 +59,18 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, half, enabled=precision != "float32")
 
 
+def memory_format(device: torch.device) -> torch.memory_format:
+    """On MPS, channels-last batch norm crashes or gives wrong gradients (pytorch/pytorch#175189, #188371)."""
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
+
+
+def release_memory(device: torch.device) -> None:
+    """A learner and its methods refer to each other, so only a collection frees their tensors."""
+    if device.type != "cpu":
+        gc.collect()
+        torch.get_device_module(device).empty_cache()
+
+
 def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
 
@@ -88,15 +101,23 @@ def restoring_torch_state() -> Iterator[None]:
         torch.backends.cudnn.benchmark = benchmark
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    words = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))
+
+
+class OutOfMemory(DgcliError):
+    pass
+
+
 @contextmanager
 def explaining_memory_errors() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        words = ("out of memory", "can't allocate memory", "not enough memory")
-        if not isinstance(error, MemoryError) and not any(word in str(error) for word in words):
+        if not is_out_of_memory(error):
             raise
-        raise DgcliError(
+        raise OutOfMemory(
             "The device ran out of memory. --set activation_checkpointing=true gives the same result in less memory; "
             "or lower --batch-size or --image-size, or use --frozen."
         ) from error

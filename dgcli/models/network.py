@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dgcli.core.devices import autocast
+from dgcli.core.devices import autocast, memory_format
 from dgcli.models.captioning.explainer import Explainer
 
 
@@ -100,7 +100,7 @@ class Network(nn.Module):
     def place(self, device: torch.device, precision: str) -> Self:
         # The adapter is too small to gain from half precision.
         self.precision = "float32" if self.architecture.frozen else precision
-        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return self.to(device, memory_format=memory_format(device))  # type: ignore[call-overload]
 
     def float_tensors(self) -> list[Tensor]:
         """All that can be averaged: the parameters, and batch norm's statistics."""

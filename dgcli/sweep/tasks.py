@@ -43,10 +43,10 @@ class Task:
     def has_ended(self) -> bool:
         return (self.run.result_file if self.request else self.run.explanation_file).exists()
 
-    def perform(self, device: str, loaders: int | None, on_progress: Progress | None = None) -> None:
+    def perform(self, device: str, loaders: int | None, on_progress: Progress | None = None, devices: int = 1) -> None:
         """A failure is left in `error_file`. Only an interruption and `Busy` are raised."""
         try:
-            self._work(device, loaders, on_progress)
+            self._work(device, loaders, on_progress, devices)
         except Busy:
             raise
         except (DgcliError, OSError) as error:
@@ -72,7 +72,7 @@ class Task:
             return self.error_file.read_text(encoding="utf-8", errors="replace").partition("\n")[0]
         return "It ended without a result."
 
-    def _work(self, device: str, loaders: int | None, on_progress: Progress | None) -> None:
+    def _work(self, device: str, loaders: int | None, on_progress: Progress | None, devices: int) -> None:
         self.error_file.unlink(missing_ok=True)
         if self.request is None:
             from dgcli.explain.explain import explain_run
@@ -88,6 +88,7 @@ class Task:
             loaders,
             on_progress,
             log=self.log,
+            devices=devices,
             purpose=self.purpose,
             earlier_preset=self.earlier_preset,
         )

@@ -45,6 +45,7 @@ class Launch:
     on_progress: Callable[[int, int], object] | None = None
     restart: bool = False
     log: Sequence[str] = ()
+    devices: int = 1
     purpose: Purpose = "result"
     earlier_preset: Mapping[str, Any] = field(default_factory=dict)
 

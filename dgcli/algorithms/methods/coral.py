@@ -41,4 +41,4 @@ class CORAL(Penalty):
 def mean_pair_distance(products: Tensor) -> Tensor:
     """The mean squared distance between distinct points, given their inner products."""
     count = len(products)
-    return 2 * (count * products.trace() - products.sum()) / (count * (count - 1))
+    return 2 * (count * products.diagonal().sum() - products.sum()) / (count * (count - 1))

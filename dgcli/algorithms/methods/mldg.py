@@ -72,5 +72,6 @@ class MLDG(Update):
         """A new Adam's moments cancel its bias correction, which leaves this."""
         with torch.no_grad():
             for parameter, gradient, learning_rate in zip(parameters, gradients, learning_rates, strict=True):
-                decayed = gradient.add(parameter, alpha=self.learner.common.weight_decay)
+                # In float16 a gradient can overflow; the update is then skipped, and the loss must stay a number.
+                decayed = gradient.nan_to_num(0, 0, 0).add_(parameter, alpha=self.learner.common.weight_decay)
                 parameter.addcdiv_(decayed, decayed.abs() + _ADAM_EPSILON, value=-learning_rate)

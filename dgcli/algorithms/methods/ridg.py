@@ -97,7 +97,7 @@ class RIDG(Penalty):
         if kind not in self.banks:
             return means.clone() if self.hp.centre == "batch" else torch.zeros_like(means)
         centres = self.banks[kind].index_select(0, classes).lerp_(means, momenta.view(-1, *[1] * (means.ndim - 1)))
-        self.banks[kind].index_copy_(0, classes, centres)
+        self.banks[kind][classes] = centres
         return centres
 
     def _rationale_gap(self, weights: Tensor, means: Tensor, classes: Tensor, momenta: Tensor) -> Tensor:
