@@ -15,7 +15,9 @@ from dgcli.algorithms.method_files import wrong_return
 from dgcli.algorithms.optimization import Optimization
 from dgcli.algorithms.roles import Average, Risk, Update
 from dgcli.algorithms.sources import Sources
+from dgcli.core.group import Group
 from dgcli.data.augment import upload
+from dgcli.models.divider import Divider
 from dgcli.models.network import Network
 
 T = TypeVar("T")
@@ -43,6 +45,7 @@ class Learner:
     ) -> None:
         self.network, self.sources, self.common = network.train(), sources, build(Common, hparams)
         self.device, self.dtype = network.device, network.classifier.weight.dtype
+        self.divider = network.divider = Divider()
         self.updates = 0
         self.featurizer_held = False
         self.weighted: dict[str, bool] = {}
@@ -67,6 +70,17 @@ class Learner:
         network = self.network
         new = [*network.classifier.parameters(), *(network.context.parameters() if network.context else ())]
         return [{"params": network.featurizer.parameters()}, {"params": new, "factor": self.common.head_lr_factor}]
+
+    def divide(self, group: Group | None, piece_size: int) -> None:
+        self.divider.group, self.divider.piece_size = group, piece_size
+        shared_out = {id(parameter) for parameter in self.network.featurizer.parameters()}
+
+        # Every process computes the other gradients itself, and a GPU's rounding is not always repeatable.
+        def agree(parameters: Sequence[Tensor]) -> None:
+            if group:
+                group.copy_from_leader([p.grad for p in parameters if p.grad is not None and id(p) not in shared_out])
+
+        self.optimization.before_step = agree
 
     def keep(self, name: str, state: T) -> T:
         if isinstance(state, nn.Module) or (isinstance(state, Tensor) and state.is_floating_point()):

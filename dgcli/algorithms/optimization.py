@@ -1,6 +1,6 @@
 """Optimizers, their schedule and loss scaling, for every method."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ class Optimization:
         self.kind, self.device = kind, device
         self.optimizers: list[Optimizer] = []
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "float16")
+        self.before_step: Callable[[Sequence[Tensor]], None] = lambda parameters: None
         self._held: list[tuple[Tensor, Tensor, float]] = []
 
     def hold(self, parameters: Iterable[Tensor], strength: float) -> None:
@@ -67,6 +68,7 @@ class Optimization:
         self._step([optimizer], parameters)
 
     def _step(self, optimizers: Sequence[Optimizer], parameters: Sequence[Tensor]) -> None:
+        self.before_step(parameters)
         for parameter, start, strength in self._held:
             if parameter.grad is not None:
                 parameter.grad.add_(self.scaler.scale(parameter.detach() - start), alpha=strength)

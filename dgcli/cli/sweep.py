@@ -53,7 +53,8 @@ def command(
     minutes: Annotated[
         int | None, typer.Option("--time", help="Slurm: minutes before a requeue. Default: 240.")
     ] = None,
-    gpus: Annotated[int | None, typer.Option(help="Slurm: GPUs for a job, 1 (default) or 0.")] = None,
+    gpus: Annotated[int | None, typer.Option(help="Slurm: GPUs that share each run, or 0. Default: 1.")] = None,
+    devices: Annotated[int | None, typer.Option(help="Slurm: processes that share each run. Default: --gpus.")] = None,
     cpus: Annotated[int | None, typer.Option(help="Slurm: cores for a job. Default: 8.")] = None,
     memory: Annotated[str | None, typer.Option(help="Slurm: memory for a job. Default: 32G.")] = None,
     queue_size: Annotated[int | None, typer.Option(help="Slurm: most jobs in the queue. Default: 1000.")] = None,
@@ -82,8 +83,9 @@ def command(
         **{"batch_size": batch_size, "seed": seed, "keep": keep, "explain": explain},
         **{"set": options.parse_overrides(overrides), "grid": _parse_grid(grid or [])},
     }
-    slurm = {"partition": partition, "time": minutes, "gpus": gpus, "cpus": cpus, "memory": memory}
-    chosen = _executor(executor, device, parallel, {**slurm, "queue_size": queue_size, "sbatch": sbatch or None})
+    slurm: dict[str, Any] = {"partition": partition, "time": minutes, "gpus": gpus, "cpus": cpus, "memory": memory}
+    slurm |= {"devices": devices, "queue_size": queue_size, "sbatch": sbatch or None}
+    chosen = _executor(executor, device, parallel, slurm)
     outcome = run_sweep(
         parse_spec(flags, "the flags"), file=file, out=out, executor=chosen, dry_run=dry_run, encoding=encoding
     )

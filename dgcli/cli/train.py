@@ -1,5 +1,6 @@
 """`dgcli train`."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -47,6 +48,9 @@ def command(
     ] = False,
     log: options.Log = None,
     device: options.Device = "auto",
+    devices: Annotated[
+        int | None, typer.Option(help="GPUs, or CPU processes, that share the run. By default 1, or torchrun's.")
+    ] = None,
     workers: Annotated[int | None, typer.Option(help="Threads that load images. It never changes the result.")] = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder. By default, a new one under runs/.")] = None,
     as_json: options.Json = False,
@@ -63,8 +67,10 @@ def command(
     """
     from dgcli.config.request import Request
     from dgcli.core.devices import find_device
+    from dgcli.core.group import torchrun_size
     from dgcli.runs.config_files import read_request
-    from dgcli.training.train import machine_defaults, train
+    from dgcli.training.execute import machine_defaults
+    from dgcli.training.train import train
 
     flags: dict[str, Any] = {
         "algo": algo,
@@ -88,8 +94,10 @@ def command(
         request = read_request(config, flags, lambda data: machine_defaults(data, find_device(device)), encoding)
     else:
         request = Request(**flags)
-    trackers = options.split_names(log)
-    print_result(train(request, out=out, device=device, workers=workers, restart=restart, log=trackers), as_json)
+    trackers, count = options.split_names(log), torchrun_size() if devices is None else devices
+    result = train(request, out=out, device=device, workers=workers, restart=restart, log=trackers, devices=count)
+    if count == 1 or torchrun_size() == 1 or os.environ["RANK"] == "0":
+        print_result(result, as_json)
 
 
 def print_result(result: "TrainResult", as_json: bool) -> None:

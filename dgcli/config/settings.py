@@ -59,5 +59,8 @@ class Settings:
 class Execution:
     """How the same computation is carried out. A run can be resumed with other values."""
 
+    piece_size: int | None = hparam(
+        None, "Images in the backbone at once; none fits it to the free memory, and 0 takes all.", only="fine-tuning"
+    )
     activation_checkpointing: bool = hparam(False, "Save memory by computing activations twice.", only="fine-tuning")
     compile: bool = hparam(False, "Run the backbone through torch.compile.", only="fine-tuning")

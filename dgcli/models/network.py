@@ -7,11 +7,13 @@ from typing import Literal, Self
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from dgcli.core.devices import autocast, memory_format
 from dgcli.models.captioning.explainer import Explainer
+from dgcli.models.divider import Divider
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ class Network(nn.Module):
             architecture.features * (1 + (architecture.summary != "none")), architecture.classes
         )
         self.explainer: Explainer | None = None
+        self.divider: Divider | None = None
         self.noise_like: Callable[[Tensor], Tensor] = torch.randn_like
 
     @property
@@ -124,12 +127,19 @@ class Network(nn.Module):
         adapting = self.architecture.batch_statistics and not self.training
         if adapting and len(inputs) == 1:  # batch norm refuses a lone value, and a copy has the same statistics
             return self.features(torch.cat([inputs, inputs]))[:1]
-        with autocast(inputs.device, self.precision), self._batch_statistics() if adapting else nullcontext():
-            features = self.featurizer(self.with_context(inputs))
-        features = features.to(self.classifier.weight.dtype)
+        with self._batch_statistics() if adapting else nullcontext():
+            with autocast(inputs.device, self.precision):
+                inputs = self.with_context(inputs)
+            features = self.divider.features(self, inputs) if self.divider else self.featurize(inputs)
         if self.architecture.unit_features and self.architecture.members == 1:
             features = F.normalize(features)
         return F.dropout(features, self.architecture.dropout, self.training) if self.architecture.dropout else features
+
+    def featurize(self, inputs: Tensor, stand_ins: dict[str, Tensor] | None = None) -> Tensor:
+        """The featurizer alone, with `stand_ins` for its parameters if there are any."""
+        with autocast(inputs.device, self.precision):
+            features = functional_call(self.featurizer, stand_ins, inputs) if stand_ins else self.featurizer(inputs)
+        return features.to(self.classifier.weight.dtype)
 
     def logits(self, features: Tensor, summary: Tensor | None = None) -> Tensor:
         if self.architecture.summary == "none":

@@ -65,6 +65,8 @@ class ResultDict(TypedDict):
     final_average: NotRequired[bool]
     test_holdout: NotRequired[dict[str, float]]
     new_source: NotRequired[NewSource]
+    devices: NotRequired[int]
+    piece_size: NotRequired[int]
     error: NotRequired[str]
 
 

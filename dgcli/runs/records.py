@@ -142,6 +142,9 @@ class Result(Record):
     test_holdout: dict[str, float] = {}
     """That model's accuracy on the part of each target that the oracle rule selects on."""
     new_source: NewSource | None = None
+    devices: int = 1
+    piece_size: int = 0
+    """How the last steps were carried out; 0 is the whole batch at once."""
 
 
 class Failure(Record):

@@ -42,13 +42,19 @@ class Slurm:
     """How many jobs may be in the queue at once. Slurm's default limit for an array is 1,001."""
     sbatch: list[str] = field(default_factory=list)
     """Further options, such as `account=lab` or `exclusive`."""
+    devices: int | None = None
+    """Processes that share each run, with a GPU each unless `gpus` is 0. By default, as many as `gpus`."""
 
     def __post_init__(self) -> None:
-        for name, least in (("time", 1), ("gpus", 0), ("cpus", 1), ("parallel", 1), ("queue_size", 1)):
+        for name, least in (("time", 1), ("gpus", 0), ("cpus", 1), ("parallel", 1), ("queue_size", 1), ("devices", 1)):
             if (value := getattr(self, name)) is not None and value < least:
                 raise UserError(f"--{name.replace('_', '-')} must be {least} or more, not {value}.")
-        if self.gpus > 1:
-            raise UserError(f"A job uses one GPU, so --gpus {self.gpus} would leave some idle. Give 1, or 0 for CPUs.")
+        if self.gpus > 1 and self.processes != self.gpus:
+            raise UserError(f"--gpus {self.gpus} and --devices {self.devices} disagree. Give one of them.")
+
+    @property
+    def processes(self) -> int:
+        return self.devices or max(self.gpus, 1)
 
     @property
     def gpu(self) -> bool:
@@ -71,7 +77,7 @@ class Slurm:
             partition=self.partition,
             time=self.time,
             cpus_per_task=self.cpus,
-            gres="gpu:1" if self.gpu else None,
+            gres=f"gpu:{self.processes}" if self.gpu else None,
             mem=self.memory,
             array_parallelism=self.parallel or self.queue_size,
             signal_delay_s=min(_WARNING_SECONDS, self.time * 15),
@@ -103,6 +109,7 @@ class Requeuing:
 
     task: Task
     device: str
+    devices: int = 1
 
     def __call__(self) -> None:
         warning = signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"]
@@ -135,7 +142,7 @@ class Requeuing:
     def _perform_when_free(self) -> None:
         while True:
             try:
-                return self.task.perform(self.device, None)
+                return self.task.perform(self.device, None, devices=self.devices)
             except Busy:
                 time.sleep(5)
 
@@ -179,7 +186,7 @@ class _Queue:
     def _submit(self, tasks: list[Task]) -> dict[str, str]:
         for task in tasks:
             task.error_file.unlink(missing_ok=True)
-        work = [Requeuing(task, "cuda" if self.slurm.gpu else "cpu") for task in tasks]
+        work = [Requeuing(task, "cuda" if self.slurm.gpu else "cpu", self.slurm.processes) for task in tasks]
         ids = self.slurm.submit(self.folder, self.name, work)
         say(f"Submitted {len(ids):,} jobs to Slurm as {ids[0].partition('_')[0]}; their output is in {self.folder}")
         submitted = {task.name: job for task, job in zip(tasks, ids, strict=True)}

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from pydantic import BaseModel, ConfigDict
@@ -28,12 +28,14 @@ from dgcli.training.results import Selection
 from dgcli.training.setup import TrainingSetup
 from dgcli.training.validation import Validator
 
+T = TypeVar("T")
+
 _CHECK_EVERY = 50
 _DECAY = 0.96
 
 
 class Diverged(DgcliError):
-    pass
+    seconds = 0.0
 
 
 class UnfitBatch(UserError):
@@ -75,8 +77,7 @@ class Loop:
         self.state, self.steps = State(), self.settings.steps
         self._reports: list[LoggedValues] = []
         self._clock = time.monotonic()
-        batch = setup.recipe.per_domain * (setup.recipe.domains_per_step or len(setup.splits.train))
-        self._epoch_steps = steps_per_epoch(len(joined(setup.splits.train)), batch)
+        self._epoch_steps = steps_per_epoch(len(joined(setup.splits.train)), setup.batch_size)
 
     def fit(self) -> Selection:
         """Train to the end, and leave the selected weights in the network."""
@@ -92,19 +93,31 @@ class Loop:
                 self._update(step, batch)
                 if self._evaluates_after(step):
                     self._evaluate(step)
-                if self.checkpoints.due:
+                due, stopping = self._agreed(self.checkpoints.due and self._writes, interrupted.is_set())
+                if due:
                     self._save()
-                if interrupted.is_set():
+                if stopping:
                     break
                 for listener in self.listeners:
                     listener.on_step(step + 1, steps)
                 if self.state.stopped:
                     break
             self._save()  # after the last step too, since scoring the target can take long
-        if interrupted.is_set():
+        if self._agreed(interrupted.is_set())[0]:
             say(f"Stopped and saved after step {self.learner.updates - 1}. The same command resumes from there.")
             raise KeyboardInterrupt
         return self._select()
+
+    @property
+    def _writes(self) -> bool:
+        return self.setup.group is None or self.setup.group.leads
+
+    def _agreed(self, *flags: bool) -> Sequence[int]:
+        """Each is true for all processes if it is for any, so that they stop and save after the same step."""
+        return self.setup.group.largest(*flags) if self.setup.group else flags
+
+    def _from_leader(self, value: T) -> T:
+        return self.setup.group.from_leader(value) if self.setup.group else value
 
     def _update(self, step: int, batch: Batch) -> None:
         seed_torch(seed_hash(self.setup.recipe.seed, step), self.setup.device)
@@ -153,7 +166,9 @@ class Loop:
         if step == 0 and what != "The validation loss":
             remedy = "That is before any update, so check how the term is computed and its hyper-parameters"
         half = ", or try --set precision=float32" if self.setup.network.precision != "float32" else ""
-        return Diverged(f"{what} became {value} at step {step}. {remedy}{half}.")
+        error = Diverged(f"{what} became {value} at step {step}. {remedy}{half}.")
+        error.seconds = self.elapsed()
+        return error
 
     def _evaluate(self, step: int) -> None:
         self._collect_losses()
@@ -162,7 +177,7 @@ class Loop:
         augmented = self.settings.augment_validation and setup.recipe.hparams["data_augmentation"]
         plain = not augmented or (average and average.plain_validation)
         rng = None if plain else seeded_rng(setup.recipe.seed, "validation", step)
-        validation = self.validator.validate(network, setup.splits.validation, rng)
+        validation = self._from_leader(self.validator.validate(network, setup.splits.validation, rng))
         if not math.isfinite(validation.validation_loss):
             raise self._diverged("The validation loss", validation.validation_loss, step)
         losses = {name: math.fsum(values) / len(values) for name, values in sorted(state.losses.items())}
@@ -200,12 +215,12 @@ class Loop:
     def _save(self) -> None:
         self._collect_losses()
         self.elapsed()
-        self.checkpoints.save(
-            {"seed": self.setup.recipe.seed, "loop": self.state.as_checkpoint(), "learner": self.learner.state_dict()}
-        )
+        if self._writes:
+            loop, learner = self.state.as_checkpoint(), self.learner.state_dict()
+            self.checkpoints.save({"seed": self.setup.recipe.seed, "loop": loop, "learner": learner})
 
     def _resume(self) -> None:
-        if saved := self.checkpoints.load():
+        if saved := self._from_leader(self.checkpoints.load() if self._writes else None):
             try:
                 if saved["seed"] != self.setup.recipe.seed:
                     raise ValueError("it belongs to another run")

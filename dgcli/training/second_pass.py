@@ -36,6 +36,7 @@ class SecondPass(Loop):
             run,
             listeners,
         )
+        self.setup.divide(before.group, first.learner.divider.piece_size)
         self.checkpoints, self.steps = Checkpoints(run.second_checkpoint_file), first.learner.updates
         self.state.seconds, self._first_selection = first.elapsed(), selection
         assert self.learner.average and first.learner.average

@@ -1,6 +1,8 @@
 """Everything that one run trains with: its data, network and learner."""
 
+import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +14,9 @@ from dgcli.algorithms.draws import Draws
 from dgcli.algorithms.learner import Learner
 from dgcli.algorithms.sources import Sources
 from dgcli.config.recipe import Recipe
-from dgcli.core.devices import seed_torch
+from dgcli.core.devices import is_out_of_memory, seed_torch
 from dgcli.core.errors import UserError
+from dgcli.core.group import Group
 from dgcli.core.log import say
 from dgcli.core.seeds import seed_hash, seeded_rng
 from dgcli.core.threads import in_threads
@@ -28,12 +31,14 @@ from dgcli.models.backbone_names import backbone_parts
 from dgcli.models.backbones import load_backbone
 from dgcli.models.backbones.base import Backbone, BackboneSpec
 from dgcli.models.class_names import ZERO_SHOT_SCALE, name_directions
+from dgcli.models.divider import draws_at_random
 from dgcli.models.frozen import FrozenBackbone
 from dgcli.models.network import Adapter, Architecture, Network
 from dgcli.models.saved import ModelSpec, make_featurizer
 from dgcli.models.tensors import digest_weights
 from dgcli.runs.records import Pilot
 from dgcli.training.linear_head import starting_head
+from dgcli.training.pieces import check_sharing, choose_piece_size, out_of_memory
 from dgcli.training.pilot import describe, run_pilot
 
 _STANDARDIZING_SAMPLE = 20_000
@@ -63,6 +68,8 @@ class TrainingSetup:
         if self.pilot and not pilot:
             say(describe(self.pilot))
         self.frozen: FrozenBackbone | None = None
+        self.group: Group | None = None
+        self.warnings: list[str] = []
         self.network, self.spec = self._make_network()
         self.head_digest = digest_weights(self.network.classifier.state_dict())
         shape = (self.spec.backbone.features,) if self.frozen else (3, settings.image_size, settings.image_size)
@@ -76,6 +83,45 @@ class TrainingSetup:
             self.learner.optimization.hold(
                 [*self.network.featurizer.parameters(), *self.network.classifier.parameters()], strength
             )
+
+    @property
+    def batch_size(self) -> int:
+        return self.recipe.per_domain * (self.recipe.domains_per_step or len(self.splits.train))
+
+    def divide(self, group: Group | None, piece_size: int | None = None) -> None:
+        """Share each batch among the group, and cut it to this device's memory. `piece_size` overrules the recipe's."""
+        recipe, self.group = self.recipe, group
+        if group:
+            check_sharing(recipe, self.network, self.batch_size, group.size)
+            say(f"{group.size} processes share each batch of {self.batch_size} images.")
+        asked = recipe.execution.piece_size if piece_size is None else piece_size
+        size = choose_piece_size(recipe, self.learner, self._own_images, asked)
+        if group:  # the smallest that any needs
+            size = -group.largest(-(size or sys.maxsize))[0] % sys.maxsize
+        if size:
+            say(f"The backbone takes {self._own_images} images in pieces of {size}, which gives the same gradient.")
+        if (group or size) and draws_at_random(self.network.featurizer):
+            self.warnings = [
+                f"{self.spec.backbone.name} has dropout inside, whose random draws depend on piece_size and --devices."
+            ]
+        self.learner.divide(group, size)
+
+    def leave_group(self) -> None:
+        self.group = None
+        self.learner.divide(None, self.learner.divider.piece_size)
+
+    @property
+    def _own_images(self) -> int:
+        return -(-self.batch_size // (self.group.size if self.group else 1))
+
+    @contextmanager
+    def explaining_memory_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise out_of_memory(self.recipe, self.learner, self._own_images) from None
 
     def _seed_new_layers(self, part: str) -> None:
         # Once per part, since loading a pretrained model draws numbers and finding it in a cache does not.

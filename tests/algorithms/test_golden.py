@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from dgcli.algorithms.methods.mixstyle import mix_styles
+from dgcli.algorithms.methods.mixstyle import mix_styles, styles_of
 from dgcli.algorithms.methods.swad import find_valley
 from dgcli.config.request import Request
 from tests.support.golden import FOLDER, golden
@@ -133,7 +133,8 @@ def test_golden_swad_average_through_the_learner():
 def test_golden_mixstyle_layer():
     for case in golden("mixstyle_layer")["cases"]:
         x = as_tensor(case["x"]).requires_grad_()
-        output = mix_styles(x, as_tensor(case["lam"]), torch.tensor(case["partner"]))
+        styles = styles_of(x, x.dtype)
+        output = mix_styles(x, styles, styles[case["partner"]], as_tensor(case["lam"]))
         (output * as_tensor(case["upstream"])).sum().backward()
         assert_close(output, case["output"])
         assert_close(x.grad, case["grad_x"])

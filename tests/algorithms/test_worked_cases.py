@@ -148,7 +148,7 @@ def test_frozen_batch_norm_keeps_its_statistics_and_trains_its_scale(algo):
 def test_mixstyle_placements_and_partners(mix, placements, monkeypatch):
     calls = []
     monkeypatch.setattr(
-        mixstyle, "mix_styles", lambda maps, _, partners: calls.append((maps.shape[1], partners)) or maps
+        mixstyle.MixStyle, "_mix", lambda _, blend, rows, maps: calls.append((maps.shape[1], blend.partners))
     )
     learner = image_learner("mixstyle", {"mix": mix, "mix_probability": 1})
     batch = make_batch(inputs(3, 16, 16), LABELS)

@@ -14,7 +14,7 @@ from dgcli import train as train_in_python
 from dgcli.algorithms import code
 from dgcli.algorithms.base import Loss
 from dgcli.algorithms.methods.sd import SD
-from dgcli.training import train as training
+from dgcli.training import execute as training
 from tests.support.cli import dgcli, dgcli_process
 from tests.support.plugins import install_plug_in, python
 from tests.support.small_models import save_small_dinov2

@@ -163,7 +163,7 @@ def test_with_no_network_and_nothing_cached_it_says_what_to_download(monkeypatch
 def test_a_run_begun_under_laptop_resumes_under_it(monkeypatch):
     toy_dataset()
     with monkeypatch.context() as earlier:
-        earlier.setattr("dgcli.training.train.default_preset", lambda *_, **__: "laptop")
+        earlier.setattr("dgcli.training.execute.default_preset", lambda *_, **__: "laptop")
         run = train("--backbone", "tiny-cnn").json["run"]
     Path(run, "result.json").unlink()
     assert [train("--backbone", "tiny-cnn").json[key] for key in ("run", "preset")] == [run, "laptop"]

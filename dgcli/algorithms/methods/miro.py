@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +28,7 @@ class MIRO(Penalty):
     title = "Domain Generalization by Mutual-Information Regularization with Pre-trained Models"
     url = "https://arxiv.org/abs/2203.10789"
     summary = "Maximizes a lower bound on the mutual information with the pretrained model's features."
-    needs = Needs(pixels=True, inner_layers=True)
+    needs, probes_pieces = Needs(pixels=True, inner_layers=True), True
 
     @dataclass(frozen=True)
     class Hparams:
@@ -39,35 +40,41 @@ class MIRO(Penalty):
     def setup(self) -> None:
         self.pretrained = self.keep("pretrained", copy.deepcopy(self.network).requires_grad_(False).eval())
         start = math.log(math.expm1(_FIRST_VARIANCE - _FLOOR))
-        shapes = [
-            (1, maps.shape[1], 1, 1)
-            for maps in self._pretrained_maps(
-                self.network.class_weights.new_zeros(2, *self.learner.sources.input_shape)
-            )
-        ]
+        blank = self.pretrained.with_context(self.network.class_weights.new_zeros(2, *self.learner.sources.input_shape))
+        shapes = [(1, maps.shape[1], 1, 1) for maps in self._pretrained_maps(blank)]
         self.variance = self.keep("variance", nn.ParameterList(torch.full(shape, start) for shape in shapes))
-        self.maps: list[Tensor] = []
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": self.variance.parameters(), "factor": self.hp.lr_mult}]
 
     def around_step(self, batch: Batch) -> AbstractContextManager[None]:
-        self.maps = []
-        return hooked_stages(self.network.featurizer, self.maps.append)
+        from dgcli.models.divider import Probe
+
+        self.probe = Probe(self._squared_changes)
+        return self.learner.divider.probing(self.probe)
+
+    @contextmanager
+    def _squared_changes(self, images: Tensor, rows: slice) -> Iterator[list[Tensor]]:
+        """For each stage, image and channel: the mean squared distance from the pretrained network's map."""
+        before, squares = self._pretrained_maps(images), []
+
+        def measure(maps: Tensor) -> None:
+            squares.append((maps.to(self.learner.dtype) - before.pop(0)).square().mean((2, 3), keepdim=True))
+
+        with hooked_stages(self.network.featurizer, measure):
+            yield squares
 
     def losses(self, out: Outputs) -> dict[str, Loss]:
-        stages, terms = len(self.variance), []
-        for stage, (raw, before) in enumerate(zip(self.variance, self._pretrained_maps(out.batch.x), strict=True)):
-            passes = self.maps[stage::stages]  # more than one if the sources went through separately
-            now = passes[0] if len(passes) == 1 else torch.cat(passes)
-            squares = (now.to(raw.dtype) - before).square().mean((0, 2, 3), keepdim=True)
+        terms = []
+        # There is more than one pass if the sources went through separately.
+        for raw, passes in zip(self.variance, zip(*self.probe.results, strict=True), strict=True):
             variance = F.softplus(raw) + _FLOOR
-            terms.append((squares / variance + variance.log()).mean() / 2)
-        self.maps.clear()
+            terms.append((torch.cat(passes).mean(0) / variance + variance.log()).mean() / 2)
+        self.probe.results.clear()
         return {"reg_loss": Loss(torch.stack(terms).sum(), self.hp.ld)}
 
     def _pretrained_maps(self, images: Tensor) -> list[Tensor]:
         maps: list[Tensor] = []
         with torch.no_grad(), hooked_stages(self.pretrained.featurizer, maps.append):
-            self.pretrained.features(images)
+            self.pretrained.featurize(images)
         return maps

@@ -1,0 +1,59 @@
+"""The part that each process plays in a run on several devices: the first leads and writes, and the others follow."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from dgcli.algorithms.method_files import pointing_at_method_files
+from dgcli.config.recipe import resolve
+from dgcli.config.request import Request
+from dgcli.core.errors import UserError
+from dgcli.core.group import Group
+from dgcli.core.log import logger
+from dgcli.runs.datasets import open_dataset
+from dgcli.runs.folder import RunFolder
+from dgcli.runs.public import TrainResult
+from dgcli.training.execute import Start, execute, fit
+from dgcli.training.launch import Launch
+from dgcli.training.loop import Diverged
+from dgcli.training.setup import TrainingSetup
+
+
+@pointing_at_method_files()
+def take_part(request: Request, launch: Launch, device: torch.device, group: Group) -> TrainResult:
+    """Each `Start` that the leader sends is a pass to join, and the result is the last thing that it sends."""
+    if group.leads:
+        return group.from_leader(execute(request, launch, device, group), patiently=True)
+    message: Start | TrainResult | None = None
+    with _silenced():
+        while isinstance(message := group.from_leader(message, patiently=True), Start):
+            _follow(request, launch, device, group, message)
+    assert message
+    return message
+
+
+def _follow(request: Request, launch: Launch, device: torch.device, group: Group, start: Start) -> None:
+    dataset = open_dataset(request.dataset or start.dataset)
+    recipe = resolve(request, dataset, start.defaults)
+    setup = TrainingSetup(recipe, dataset, device, launch.workers)
+    if differing := [name for name, value in Start.of(setup).shared.items() if value != start.shared[name]]:
+        raise UserError(
+            f"Process {group.rank + 1} does not have the same {' and '.join(differing)} as the first. Give every node "
+            "the same files, and the same version of dgcli."
+        )
+    with suppress(Diverged), setup.explaining_memory_errors():  # the leader sees the same losses, and records it
+        setup.divide(group, launch.piece_size)
+        fit(setup, RunFolder(Path()), [], [])
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,92 @@
+"""`train --devices N`, on real processes."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from dgcli import open_run
+from tests.support.cli import command_line, dgcli
+from tests.support.sweeps import running, wait_until
+from tests.support.toy import FINE_TUNE, FROZEN, toy_dataset
+
+# SGD, since Adam would magnify the rounding in which sums over one device and over two differ.
+RUN = ("train", "--algo", "coral", *FINE_TUNE, "--set", "optimizer=sgd", "--set", "eval_every=10", "--steps", 40)
+ON_CPU = (*RUN, "--device", "cpu", "--json")
+KILLS = int(os.environ.get("DGCLI_TEST_KILLS", 0))
+
+
+@pytest.fixture(autouse=True)
+def toy(monkeypatch):
+    monkeypatch.setenv("DGCLI_CHECKPOINT_SECONDS", "0")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    toy_dataset(per_class=5)
+
+
+def curve(run):
+    return [value for line in open_run(run).log() for value in (line["validation_loss"], *line["losses"].values())]
+
+
+def stopped(out, stop, after=0.0):
+    """Start a run on two processes, and call `stop(command, workers)` once it has a checkpoint."""
+    command = subprocess.Popen(command_line(*ON_CPU, "--devices", 2, "--out", out), stderr=subprocess.PIPE, text=True)
+    try:
+        wait_until(Path(out, "checkpoint.pt").exists)
+        workers = psutil.Process(command.pid).children()
+        time.sleep(after)
+        stop(command, workers)
+        _, said = command.communicate(timeout=60)
+        wait_until(lambda: not any(map(running, workers)), 60)
+    finally:
+        command.kill()
+    assert "Traceback" not in said
+    return command.returncode, said
+
+
+def test_when_a_worker_dies_the_rest_stop_and_the_run_resumes_on_one_device():
+    status, said = stopped("run", lambda _, workers: workers[1].kill())
+    assert status == 1 and "of 2 was killed by SIGKILL" in said and said.count("Run: run") == 1
+    assert "Resuming from step" in dgcli(*ON_CPU, "--out", "run").err
+    dgcli(*ON_CPU, "--out", "alone")
+    assert curve("run") == pytest.approx(curve("alone"), rel=1e-3)
+
+
+def test_ctrl_c_saves_and_the_run_resumes_under_torchrun():
+    status, said = stopped("run", lambda command, _: command.send_signal(signal.SIGINT))
+    assert status == 130 and "Stopped and saved" in said
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    torchrun += ["--nproc-per-node", "2", *command_line(*ON_CPU, "--out", "run")[1:]]
+    done = subprocess.run(torchrun, capture_output=True, encoding="utf-8", timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count('"devices": 2') == done.stderr.count("Resuming from step") == 1
+    dgcli(*ON_CPU, "--out", "alone")
+    assert curve("run") == pytest.approx(curve("alone"), rel=1e-3)
+
+
+@pytest.mark.skipif(not KILLS, reason="set DGCLI_TEST_KILLS to the number of kills")
+def test_random_kills_of_one_worker_each_end_as_the_unbroken_run():
+    whole, rng = dgcli(*ON_CPU, "--devices", 2, "--out", "whole").json, random.Random(0)
+    for number in range(KILLS):
+        out, after = f"run-{number}", rng.uniform(0, 0.6 * whole["seconds"])
+        assert stopped(out, lambda _, workers: rng.choice(workers).kill(), after)[0] == 1
+        assert "devices" in dgcli(*ON_CPU, "--devices", 2, "--out", out).json
+        assert Path(out, "model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
+        assert curve(out) == curve("whole")
+
+
+def test_a_frozen_run_says_that_it_takes_one_device():
+    done = dgcli("train", *FROZEN, "--steps", 2, "--devices", 2, "--device", "cpu", "--json")
+    assert "uses one of the 2 devices" in done.err and done.json["devices"] == 1
+
+
+def test_a_number_that_cannot_be_is_refused(monkeypatch):
+    assert "--devices must be 1 or more" in dgcli(*ON_CPU, "--devices", 0, status=2).err
+    for name, value in {"WORLD_SIZE": "4", "RANK": "0", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    assert "torchrun started 4 processes, but --devices is 3" in dgcli(*ON_CPU, "--devices", 3, status=2).err
