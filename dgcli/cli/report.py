@@ -13,6 +13,7 @@ from dgcli.cli.output import results, suggest
 from dgcli.core.errors import UserError
 from dgcli.core.files import write_text
 from dgcli.core.log import say, warn
+from dgcli.core.messages import counted
 from dgcli.core.ownership import check_outputs, writing_outputs
 
 _PAGE = Path("report.html")
@@ -26,9 +27,19 @@ def command(
     selection: Annotated[str, typer.Option(help="training-domain, leave-one-out or oracle.")] = "training-domain",
     format_name: Annotated[
         str | None,
-        typer.Option("--format", help="terminal, markdown, latex, csv, json or html. By default, what --out ends in."),
+        typer.Option(
+            "--format",
+            help="terminal, markdown, latex (a document), booktabs (tables for a paper), csv, json or html. "
+            "By default, what --out ends in.",
+        ),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="Write the report to this file.")] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Test rows against this method or row label. By default, erm.")
+    ] = None,
+    plots: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each plot here as PDF, with its numbers as CSV.")
+    ] = None,
     details: Annotated[
         bool, typer.Option("--details", help="Also print each cell's winning run, and every run with a problem.")
     ] = False,
@@ -40,6 +51,7 @@ def command(
     dgcli report
     dgcli report --out report.html
     dgcli report runs/my-sweep --selection oracle --format latex
+    dgcli report --baseline coral --format booktabs --out table.tex --plots figures
     dgcli report ~/DomainBed/sweep_output --details
     """
     from dgcli.report.analysis.tables import build_report
@@ -56,8 +68,14 @@ def command(
         check_outputs([out])
     elif as_json and name != "json":
         raise UserError(f"--json and --format {name} would both print. Add --out FILE, or drop one of them.")
-    report = build_report(folders or (), selection)
+    if plots is not None and plots.exists() and not plots.is_dir():
+        raise UserError(f"--plots {plots} is a file. Name a folder, such as figures.")
+    report = build_report(folders or (), selection, baseline)
     say(plain(headline(report)))
+    if plots is not None:
+        from dgcli.report.render.plot_files import write_plots
+
+        say(f"Wrote {counted(write_plots(report, plots), 'plot')} to {plots}, as PDF and CSV")
     if out is not None:
         with writing_outputs([out]):
             write_text(out, render_report(report, name, details=details))
@@ -69,6 +87,7 @@ def command(
     _warn_of([(problem.kind, plain(problem.message)) for problem in report.problems])
     again = ["dgcli", "report", *map(str, folders or ())]
     again += ["--selection", report.selection] * (report.selection != "training-domain")
+    again += ["--baseline", baseline] if baseline else []
     suggest(shlex.join([*again, "--details"] if name == "html" else [*again, "--out", str(_PAGE)]))
 
 

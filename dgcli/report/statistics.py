@@ -1,10 +1,14 @@
-"""Means, errors and comparisons, as DomainBed and the RIDG paper define them."""
+"""Means, errors and comparisons, as DomainBed and the RIDG paper define them, and significance tests."""
 
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
+
+ALPHA = 0.05
+"""The accepted chance that a table calls any method better or worse when none is."""
+_ROUNDING = 1e-9
 
 Replicate = tuple[int, int]
 """A trial, and the place of a run among those of that trial that differ only in their seed."""
@@ -50,29 +54,51 @@ class Difference(NamedTuple):
     mean: float | None
     low: float | None
     high: float | None
+    """The 95% interval of this difference alone."""
     n: int
     targets: tuple[str, ...]
-    verdict: str
+    p: float | None = None
+    p_adjusted: float | None = None
+    verdict: str = "too few trials"
 
 
 def paired_difference(ours: Scores, baseline: Scores) -> Difference:
-    """Student's 95% interval over trials. Targets share training data, so they do not count as further samples."""
+    """Student's paired test over trials. Targets share training data, so they do not count as further samples."""
     targets = tuple(target for target in ours if ours[target] and baseline.get(target))
     first, second = trial_means(ours, targets), trial_means(baseline, targets)
-    cell = cell_of(first[replicate] - second[replicate] for replicate in first if replicate in second)
-    if cell.mean is None or cell.se is None:
-        return Difference(cell.mean, None, None, cell.n, targets, "too few trials")
-    from scipy.special import stdtrit
+    gap, se, n = cell_of(first[replicate] - second[replicate] for replicate in first if replicate in second)
+    if gap is None or se is None:
+        return Difference(gap, None, None, n, targets)
+    if se < _ROUNDING:
+        # Accuracies are counts, so a few trials can agree by chance, and t would be infinite. The sign test is exact.
+        if abs(gap) < _ROUNDING:
+            return _judged(Difference(0.0, 0.0, 0.0, n, targets, 1.0), 1.0)
+        return _judged(Difference(gap, None, None, n, targets, 2.0 ** (1 - n)), 2.0 ** (1 - n))
+    from scipy.special import stdtr, stdtrit
 
-    half = float(stdtrit(cell.n - 1, 0.975)) * cell.se * math.sqrt(cell.n / (cell.n - 1))
-    low, high = cell.mean - half, cell.mean + half
-    verdict = "better" if low > 0 else "worse" if high < 0 else "no clear difference"
-    return Difference(cell.mean, low, high, cell.n, targets, verdict)
+    se *= math.sqrt(n / (n - 1))
+    half, p = float(stdtrit(n - 1, 1 - ALPHA / 2)) * se, 2 * float(stdtr(n - 1, -abs(gap) / se))
+    return _judged(Difference(gap, gap - half, gap + half, n, targets, p), p)
+
+
+def holm(family: Sequence[Difference]) -> list[Difference]:
+    """Holm's step-down correction. It holds although the tests share a baseline, and assumes no common variance."""
+    ranked = sorted((one.p, place) for place, one in enumerate(family) if one.p is not None)
+    judged, adjusted = list(family), 0.0
+    for rank, (p, place) in enumerate(ranked):
+        adjusted = min(1.0, max(adjusted, (len(ranked) - rank) * p))
+        judged[place] = _judged(family[place], adjusted)
+    return judged
+
+
+def _judged(gap: Difference, p: float) -> Difference:
+    verdict = "no clear difference" if p >= ALPHA else "better" if (gap.mean or 0) > 0 else "worse"
+    return gap._replace(p_adjusted=p, verdict=verdict)
 
 
 def score_against(ours: Cell, baseline: Cell) -> int | None:
     """The RIDG paper's Score on one dataset: +1 or -1 where the error bars do not touch. None without error bars."""
     if ours.mean is None or ours.se is None or baseline.mean is None or baseline.se is None:
         return None
-    gap, margin = ours.mean - baseline.mean, ours.se + baseline.se + 1e-9  # rounding must not part bars that touch
+    gap, margin = ours.mean - baseline.mean, ours.se + baseline.se + _ROUNDING  # rounding must not part bars that touch
     return (gap > margin) - (gap < -margin)

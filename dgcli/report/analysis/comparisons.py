@@ -1,4 +1,4 @@
-"""Rows set against each other: a method against ERM, a summary over datasets, and grids of two settings."""
+"""Rows set against each other: a summary over datasets, and grids of two settings."""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
@@ -11,24 +11,6 @@ from dgcli.report.statistics import Cell, mean, mean_if_whole, score_against
 
 _TOP = 5
 _SET_BY_DATASET = ("steps", "checkpoint_freq")
-
-
-def baseline_for(row: Row, rows: Sequence[Row], algorithm: str = "erm") -> Row | None:
-    """The row of `algorithm` that was trained like `row`, but for the hyper-parameters that only `row` has."""
-    ours = row.setup
-    if ours.algorithm == algorithm:
-        return None
-    for other in rows:
-        theirs = other.setup
-        if theirs.algorithm != algorithm or not any(other.scores.values()):
-            continue
-        known = other.entries[0].hparams.keys() | theirs.training.keys() | theirs.overrides.keys()
-        overrides = {name: value for name, value in ours.overrides.items() if name in known}
-        same_task = (ours.data, ours.preset, ours.sources) == (theirs.data, theirs.preset, theirs.sources)
-        same_code = theirs.code.items() <= ours.code.items()
-        if same_task and same_code and ours.training == theirs.training and overrides == theirs.overrides:
-            return other
-    return None
 
 
 class Summary(NamedTuple):

@@ -105,7 +105,7 @@ def assignments(values: dict[str, Any]) -> str:
 
 def label_of(setup: Setup, differs: dict[str, Any]) -> str:
     remarks = [assignments(differs), "transductive" if setup.transductive else ""]
-    return f"{setup.algorithm_label} ({', '.join(filter(None, remarks))})" if any(remarks) else setup.algorithm_label
+    return f"{setup.method_label} ({', '.join(filter(None, remarks))})" if any(remarks) else setup.method_label
 
 
 def label_rows(rows: Sequence[Row]) -> None:

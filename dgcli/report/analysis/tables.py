@@ -6,7 +6,8 @@ from pathlib import Path
 
 from dgcli.core.errors import UserError
 from dgcli.core.paths import StrPath, as_paths, runs_dir
-from dgcli.report.analysis.comparisons import Grid, Summary, baseline_for, grids_of, summarise
+from dgcli.report.analysis.baselines import Comparison, against, against_erm
+from dgcli.report.analysis.comparisons import Grid, Summary, grids_of, summarise
 from dgcli.report.analysis.explanations import Explained, explanations_of
 from dgcli.report.analysis.problems import KINDS, problems_of
 from dgcli.report.analysis.published import Published, published_for
@@ -14,7 +15,6 @@ from dgcli.report.analysis.rows import Row, label_rows, make_row, matrices_of
 from dgcli.report.analysis.selection import by_row, rule_named, select
 from dgcli.report.load.entries import Entry, Problem
 from dgcli.report.load.reading import Found, read_folders
-from dgcli.report.statistics import Difference, paired_difference
 
 
 @dataclass
@@ -24,16 +24,14 @@ class Report:
     entries: list[Entry]
     rows: list[Row]
     matrices: list[Row]
-    baselines: dict[Row, Row]
-    """The ERM row that a row or matrix can fairly be compared with."""
+    versus_erm: Comparison
+    versus: Comparison
+    """Against the chosen baseline, which is ERM by default."""
     published: dict[Row, list[Published]]
     summary: list[Summary]
     grids: list[Grid]
     explanations: list[Explained]
     problems: list[Problem]
-
-    def versus_erm(self, row: Row) -> Difference | None:
-        return paired_difference(row.scores, self.baselines[row].scores) if row in self.baselines else None
 
     @property
     def runs(self) -> list[Entry]:
@@ -46,8 +44,13 @@ class Report:
         return [entry for entry in self.entries if not entry.targets and entry.status == "done"]
 
 
-def build_report(folders: StrPath | Iterable[StrPath] = (), selection: str = "training-domain") -> Report:
-    """Select among the runs under `folders`, by default the runs folder, and work out every table."""
+def build_report(
+    folders: StrPath | Iterable[StrPath] = (), selection: str = "training-domain", baseline: str | None = None
+) -> Report:
+    """Select among the runs under `folders`, by default the runs folder, and work out every table.
+
+    Rows are tested against `baseline`, a method's name or a row's label. By default it is ERM.
+    """
     rule = rule_named(selection)
     paths = as_paths(folders) or [runs_dir()]
     found = read_folders(paths, rule)
@@ -55,14 +58,15 @@ def build_report(folders: StrPath | Iterable[StrPath] = (), selection: str = "tr
         raise _nothing_to_report(paths, found)
     rows, problems = _rows(found.entries, rule)
     matrices = matrices_of(rows)
-    baselines = {row: erm for peers in (rows, matrices) for row in peers if (erm := baseline_for(row, peers))}
+    erm = against_erm(rows, matrices)
+    versus = erm if baseline is None else against(baseline, rows, matrices)
     published = {row: published_for(row, rule) for row in (*rows, *matrices)}
     explanations = explanations_of(rows, problems)
     problems += problems_of(found, rows)
     problems.sort(key=lambda problem: KINDS.index(problem.kind))
-    summary, grids = summarise(rows, baselines), list(grids_of(rows))
+    summary, grids = summarise(rows, erm.baselines), list(grids_of(rows))
     return Report(
-        paths, rule, found.entries, rows, matrices, baselines, published, summary, grids, explanations, problems
+        paths, rule, found.entries, rows, matrices, erm, versus, published, summary, grids, explanations, problems
     )
 
 

@@ -71,6 +71,11 @@ class Setup:
     code: dict[str, str] = field(default_factory=dict)
     """A digest for each method that is not as dgcli ships it."""
 
+    @property
+    def method_label(self) -> str:
+        """The stored label is DomainBed's class name, because it seeds the runs."""
+        return self.algorithm_label.replace("ERMPlusPlus", "ERM++")
+
     @cached_property
     def key(self) -> tuple[Data, str, str, str, tuple[str, ...]]:
         values = canonical([self.settings, self.overrides, self.code])

@@ -1,14 +1,15 @@
-"""The tables of one dataset: accuracy by target, single-source matrices, grids and the comparison with ERM."""
+"""The tables of one dataset: accuracy by target, single-source matrices, grids and the comparison with the baseline."""
 
 from collections.abc import Iterator, Sequence
 
-from dgcli.report.analysis.comparisons import Grid, baseline_for
+from dgcli.report.analysis.baselines import baseline_for
+from dgcli.report.analysis.comparisons import Grid
 from dgcli.report.analysis.rows import Row, assignments, label_of, shown
 from dgcli.report.analysis.selection import RULES
 from dgcli.report.analysis.tables import Report
 from dgcli.report.load.entries import grouped
 from dgcli.report.render.sheet import EMPTY, METRICS, Sheet, figure, marked, warning_notes, with_counts
-from dgcli.report.statistics import paired_difference
+from dgcli.report.statistics import ALPHA, paired_difference
 
 _HEADLINE_SETTINGS = ("backbone", "frozen", "steps")
 _MAP_BASELINES = ("erm", "sd")  # those of the GVRT paper's Figure S2
@@ -79,36 +80,49 @@ def _spread(rows: Sequence[Row]) -> str:
 
 
 def versus_sheets(report: Report, rows: Sequence[Row]) -> Iterator[Sheet]:
+    name, baselines, differences = report.versus
+    gaps = {row: differences[row] for row in rows if row in differences and differences[row].targets}
     lines = []
-    for row in rows:
-        if (gap := report.versus_erm(row)) is None or not gap.targets:
-            continue
+    for row, gap in gaps.items():
         interval = EMPTY if gap.low is None else f"{figure(gap.low, True)} to {figure(gap.high, True)}"
         targets = "all" if gap.targets == row.targets else ", ".join(gap.targets)
         label = f"{row.label}, single-source" if row.parts else row.label
-        label = marked(label, row.warnings + report.baselines[row].warnings)
-        lines.append([label, row.setup.preset, targets, figure(gap.mean, True), interval, str(gap.n), gap.verdict])
-    if lines:
-        notes = ["Paired by trial, against the ERM row with the same settings; no correction for testing many methods."]
-        if alone := [row.label for row in rows if row not in report.baselines and row.setup.algorithm != "erm"]:
-            notes.append(f"No ERM row shares the settings of: {'; '.join(alone)}.")
-        header = ["Algorithm", "Preset", "Targets", "Difference", "95% interval", "n", "Verdict"]
-        yield Sheet("versus", titled(report, rows[0], "difference from ERM, points"), header, lines, notes, labels=3)
+        label = marked(label, row.warnings + baselines[row].warnings)
+        test = [str(gap.n), _p_value(gap.p_adjusted), gap.verdict]
+        lines.append([label, row.setup.preset, targets, figure(gap.mean, True), interval, *test])
+    if not lines:
+        return
+    tests = sum(gap.p is not None for gap in gaps.values())
+    notes = [f"Paired t-test over trials against {name}, at the {ALPHA:.0%} level."]
+    if tests > 1:
+        notes[0] += f" p and the verdict have Holm's correction for {tests} comparisons; the intervals do not."
+    if any(gap.p is not None and gap.low is None for gap in gaps.values()):
+        notes.append("Where every trial gave the same difference there is no interval, and p is the sign test's.")
+    compared = {*baselines, *baselines.values()}
+    if alone := [row.label for row in rows if row not in compared and name not in (row.setup.method_label, row.label)]:
+        notes.append(f"No {name} row shares the settings of: {'; '.join(alone)}.")
+    header = ["Algorithm", "Preset", "Targets", "Difference", "95% interval", "n", "p", "Verdict"]
+    yield Sheet("versus", titled(report, rows[0], f"difference from {name}, points"), header, lines, notes, labels=3)
+
+
+def _p_value(p: float | None) -> str:
+    return EMPTY if p is None else "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def matrix_sheets(report: Report, matrix: Row) -> Iterator[Sheet]:
     subject = f"{matrix.label}, preset {matrix.setup.preset}, single-source accuracy, %"
     yield _matrix_sheet(report, matrix, titled(report, matrix, subject))
-    for algorithm in _MAP_BASELINES if matrix.setup.algorithm != "erm" else ():
-        if baseline := baseline_for(matrix, report.matrices, algorithm):
-            subject = f"{matrix.label} minus {baseline.label}, preset {matrix.setup.preset}, points"
-            gaps = difference_map(matrix, baseline)
-            lines = [
-                [source, *(figure(gap, True) for gap in line)]
-                for source, line in zip(matrix.setup.sources, gaps, strict=True)
-            ]
-            header, notes = ["Source", *matrix.targets], ["Columns are targets. Paired by trial."]
-            yield Sheet("map", titled(report, matrix, subject), header, lines, notes, labels=1, shades=_signed(gaps))
+    usual = _MAP_BASELINES if matrix.setup.algorithm != "erm" else ()
+    baselines = [*(baseline_for(matrix, report.matrices, name) for name in usual), report.versus.baselines.get(matrix)]
+    for baseline in dict.fromkeys(filter(None, baselines)):
+        subject = f"{matrix.label} minus {baseline.label}, preset {matrix.setup.preset}, points"
+        gaps = difference_map(matrix, baseline)
+        lines = [
+            [source, *(figure(gap, True) for gap in line)]
+            for source, line in zip(matrix.setup.sources, gaps, strict=True)
+        ]
+        header, notes = ["Source", *matrix.targets], ["Columns are targets. Paired by trial."]
+        yield Sheet("map", titled(report, matrix, subject), header, lines, notes, 1, shades=_signed(gaps), values=gaps)
 
 
 def difference_map(matrix: Row, baseline: Row) -> Figures:
@@ -126,7 +140,8 @@ def _matrix_sheet(report: Report, matrix: Row, title: str) -> Sheet:
         lines.append([source, *cells, figure(row.average), n])
         means.append([None if row.parts else row.cell(target).mean for target in matrix.targets])
     notes = ["Columns are targets.", *protocol_notes(report, matrix.parts)]
-    return Sheet("map", title, ["Source", *matrix.targets, "Average", "n"], lines, notes, 1, shades=_ranged(means))
+    header = ["Source", *matrix.targets, "Average", "n"]
+    return Sheet("map", title, header, lines, notes, 1, shades=_ranged(means), values=means[: len(matrix.parts)])
 
 
 def grid_sheet(report: Report, grid: Grid) -> Sheet:
@@ -136,7 +151,7 @@ def grid_sheet(report: Report, grid: Grid) -> Sheet:
     header = [down, *(f"{across}={shown(value)}" for value in grid.axes[1])]
     lines = [[shown(value), *map(figure, line)] for value, line in zip(grid.axes[0], grid.means, strict=True)]
     notes = [f"Mean over {', '.join(grid.targets)}."]
-    return Sheet("map", title, header, lines, notes, labels=1, shades=_ranged(grid.means))
+    return Sheet("map", title, header, lines, notes, labels=1, shades=_ranged(grid.means), values=grid.means)
 
 
 def _known(figures: Figures) -> list[float]:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from dgcli.core.csv_text import csv_text
+from dgcli.report.analysis.baselines import Comparison
 from dgcli.report.analysis.explanations import Explained
 from dgcli.report.analysis.published import Published
 from dgcli.report.analysis.rows import Row
@@ -27,10 +28,11 @@ def as_dict(report: Report) -> Json:
         "selection": report.selection,
         "runs": len(report.runs),
         "rows": [_row(report, row) for row in report.rows],
+        "baseline": report.versus.name,
         "matrices": [_matrix(report, matrix) for matrix in report.matrices],
         "summary": [one._asdict() | {"cells": _cells(one.cells, "dataset")} for one in report.summary],
         "grids": [
-            _names(grid.rows[0]) | {"label": grid.rows[0].setup.algorithm_label} | _without(grid._asdict(), "rows")
+            _names(grid.rows[0]) | {"label": grid.rows[0].setup.method_label} | _without(grid._asdict(), "rows")
             for grid in report.grids
         ],
         "explanations": [_explained(report, one) for one in report.explanations],
@@ -61,7 +63,7 @@ def _cells(cells: dict[str, Cell], key: str) -> list[Json]:
 
 
 def _row(report: Report, row: Row) -> Json:
-    setup, gap = row.setup, report.versus_erm(row)
+    setup = row.setup
     by_metric = setup.data.by_metric
     return _names(row) | {
         "metric": setup.data.metrics[0],
@@ -69,7 +71,8 @@ def _row(report: Report, row: Row) -> Json:
         "cells": _cells(row.cells, "domain"),
         "by_trial": row.by_trial._asdict(),
         "metrics": _cells({name: row.metric(name) for name in setup.data.metrics}, "metric") if by_metric else [],
-        "versus_erm": gap._asdict() if gap else None,
+        "versus_erm": _difference(report.versus_erm, row),
+        "versus_baseline": _difference(report.versus, row),
         "differs": row.differs,
         "sources": setup.sources,
         "transductive": setup.transductive,
@@ -80,6 +83,11 @@ def _row(report: Report, row: Row) -> Json:
         "data": asdict(setup.data),
         "published": [_published(paper, "metric" if by_metric else "domain") for paper in report.published[row]],
     }
+
+
+def _difference(comparison: Comparison, row: Row) -> Json | None:
+    gap = comparison.differences.get(row)
+    return gap._asdict() | {"baseline": comparison.baselines[row].label} if gap else None
 
 
 def _published(paper: Published, key: str) -> Json:
@@ -95,7 +103,7 @@ def _published(paper: Published, key: str) -> Json:
 
 
 def _matrix(report: Report, matrix: Row) -> Json:
-    erm = report.baselines.get(matrix)
+    erm = report.versus_erm.baselines.get(matrix)
     return _row(report, matrix) | {
         "targets": matrix.targets,
         "means": [[part.cell(target).mean for target in matrix.targets] for part in matrix.parts],
@@ -153,9 +161,11 @@ def _figures(report: Report, row: Row) -> Iterator[list[Any]]:
     else:
         yield from ([name, "accuracy", *row.cells[name], *beside(published.get(name))] for name in row.targets)
         yield ["", "average_accuracy", row.average, None, None, *beside(paper.average if paper else None)]
-    if gap := report.versus_erm(row):
-        for name, value in (("minus_erm", gap.mean), ("minus_erm_low", gap.low), ("minus_erm_high", gap.high)):
-            yield ["; ".join(gap.targets), name, value, None, gap.n]
+    chosen = {"minus_baseline": report.versus} if report.versus.name != report.versus_erm.name else {}
+    for prefix, comparison in ({"minus_erm": report.versus_erm} | chosen).items():
+        if gap := comparison.differences.get(row):
+            for suffix, value in {"": gap.mean, "_low": gap.low, "_high": gap.high, "_p": gap.p_adjusted}.items():
+                yield ["; ".join(gap.targets), prefix + suffix, value, None, gap.n]
 
 
 def _explanation_figures(one: Explained) -> Iterator[list[Any]]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from dgcli.core.errors import UserError
 from dgcli.core.names import choose
 from dgcli.report.analysis.tables import Report
+from dgcli.report.render.booktabs import render_booktabs
 from dgcli.report.render.data_formats import render_csv, render_json
 from dgcli.report.render.page import render_html
 from dgcli.report.render.terminal import render_terminal
@@ -13,6 +14,7 @@ from dgcli.report.render.text_formats import render_latex, render_markdown
 _RENDERERS = {
     "markdown": render_markdown,
     "latex": render_latex,
+    "booktabs": render_booktabs,
     "csv": render_csv,
     "json": render_json,
     "html": render_html,

@@ -181,7 +181,7 @@ def _winners(report: Report, rows: Sequence[Row]) -> Sheet:
 
 def _untargeted(report: Report) -> Iterator[Sheet]:
     lines = [
-        [one.setup.data.name, one.setup.algorithm_label, one.setup.preset, figure(100 * one.validation), str(one.path)]
+        [one.setup.data.name, one.setup.method_label, one.setup.preset, figure(100 * one.validation), str(one.path)]
         for one in report.untargeted
     ]
     if lines:

@@ -32,7 +32,6 @@ def render_html(report: Report) -> str:
         lstrip_blocks=True,
     )
     environment.filters["plain"] = plain
-    environment.globals["best_cells"] = _best_cells
     sheets = [_capped(sheet) for sheet in sheets_of(report, problems=_PROBLEMS_OF_A_KIND)]
     template = environment.get_template("report.html.j2")
     return template.render(report=report, headline=headline(report), sheets=sheets, pictures=pictures)
@@ -43,17 +42,3 @@ def _capped(sheet: Sheet) -> Sheet:
         return sheet
     note = f"The first {_LINES} of {len(sheet.lines):,} lines; `dgcli report --details` prints them all."
     return replace(sheet, lines=sheet.lines[:_LINES], notes=[*sheet.notes, note])
-
-
-def _best_cells(sheet: Sheet) -> set[tuple[int, int]]:
-    """The line and column of the highest printed mean in each column of accuracies."""
-    if sheet.kind not in ("accuracy", "summary") or len(sheet.lines) < 2:
-        return set()
-    best = set()
-    count_column = len(sheet.header) - (3 if sheet.kind == "summary" else 1)
-    for column in range(sheet.labels, count_column):
-        texts = {place: line[column] for place, line in enumerate(sheet.lines) if line[column][0].isdigit()}
-        means = {place: float(text.split()[0]) for place, text in texts.items()}
-        highest = max(means.values(), default=None)
-        best |= {(place, column) for place, value in means.items() if value == highest}
-    return best

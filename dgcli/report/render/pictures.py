@@ -5,9 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
+from matplotlib.figure import Figure
 from PIL import Image
 
 from dgcli.core.errors import UserError
@@ -35,18 +38,36 @@ _SAMPLES = 6
 _TSNE_PIXELS = 1100
 
 
-class Picture(NamedTuple):
-    uri: str
+class Plot(NamedTuple):
+    name: str
     caption: str
+    draw: Callable[[], Figure]
+    numbers: list[Sequence[object]]
+    """What is drawn, as a table under its header."""
+
+    def uri(self) -> str:
+        return figures.as_svg_uri(self.draw)
+
+
+class Embedding(NamedTuple):
+    """A t-SNE that `explain` drew."""
+
+    name: str
+    caption: str
+    file: Path
+    webp: bytes
+
+    def uri(self) -> str:
+        return data_uri(self.webp, "image/webp")
 
 
 @dataclass
 class Pictures:
-    bars: Picture | None = None
-    curves: Picture | None = None
-    searches: list[Picture] = field(default_factory=list)
-    confusions: list[Picture] = field(default_factory=list)
-    embeddings: list[Picture] = field(default_factory=list)
+    bars: Plot | None = None
+    curves: Plot | None = None
+    searches: list[Plot] = field(default_factory=list)
+    confusions: list[Plot] = field(default_factory=list)
+    embeddings: list[Embedding] = field(default_factory=list)
     samples: dict[str, list[Sample]] = field(default_factory=dict)
 
 
@@ -64,11 +85,10 @@ def pictures_of(rows: Sequence[Row]) -> Pictures:
     ranked, pictures = _ranked(scored), Pictures()
     targets = list(dict.fromkeys(target for row in scored for target in row.cells))
     targets = [target for target in targets if any(row.cell(target).n for row in scored)][:_TARGETS]
-    with figures.page_style():
-        pictures.bars = _bars(usual or matrices_of(scored), targets, name)
-        pictures.curves = _curves({name(row): row for row in _leading(usual or scored)}, targets)
-        pictures.searches = list(islice(_searches(ranked, name), _SEARCHES))
-        pictures.confusions = list(islice(_confusions(ranked, targets, name), _CONFUSIONS))
+    pictures.bars = _bars(usual or matrices_of(scored), targets, name)
+    pictures.curves = _curves({name(row): row for row in _leading(usual or scored)}, targets)
+    pictures.searches = list(islice(_searches(ranked, name), _SEARCHES))
+    pictures.confusions = list(islice(_confusions(ranked, targets, name), _CONFUSIONS))
     _add_explanations(pictures, ranked, name)
     return pictures
 
@@ -84,14 +104,17 @@ def _leading(rows: Sequence[Row]) -> list[Row]:
     return [rows[0], *(row for row in rows if row in best)]
 
 
-def _bars(rows: Sequence[Row], targets: Sequence[str], name: Callable[[Row], str]) -> Picture:
+def _bars(rows: Sequence[Row], targets: Sequence[str], name: Callable[[Row], str]) -> Plot:
     kept = _leading(rows)
     caption = "By target domain, with standard errors where there are several trials."
     if kept[0].parts:
         caption += " Averaged over single sources."
     if len(kept) < len(rows):
         caption += f" The first row and the best others are drawn, {len(kept)} of {len(rows)}."
-    return Picture(figures.domain_bars({name(row): row for row in kept}, targets), caption)
+    named = {name(row): row for row in kept}
+    numbers = [[label, target, *row.cell(target)] for label, row in named.items() for target in targets]
+    header = ["label", "target", "mean", "se", "n"]
+    return Plot("accuracy", caption, partial(figures.domain_bars, named, targets), [header, *numbers])
 
 
 @contextmanager
@@ -107,7 +130,7 @@ def _winners(row: Row, target: str) -> list[Entry]:
     return [pick.entry for (domain, _), pick in row.picks.items() if domain == target]
 
 
-def _curves(rows: dict[str, Row], targets: Sequence[str]) -> Picture | None:
+def _curves(rows: dict[str, Row], targets: Sequence[str]) -> Plot | None:
     curves: dict[str, dict[str, list[Step]]] = {}
     for target in targets:
         for name, row in rows.items():
@@ -121,20 +144,33 @@ def _curves(rows: dict[str, Row], targets: Sequence[str]) -> Picture | None:
     caption = "Source validation of the first trial's winner, by target." + " Dashed: the target's accuracy." * tracked
     if averaged := [name for name, row in rows.items() if any(pick.entry.averaged for pick in row.picks.values())]:
         caption += f" Before the weights are averaged: {'; '.join(averaged)}."
-    return Picture(figures.training_curves(curves, list(rows)), caption)
+    numbers = [
+        [name, target, step.step, 100 * step.validation, 100 * step.test[target] if target in step.test else None]
+        for target, by_name in curves.items()
+        for name, steps in by_name.items()
+        for step in steps
+    ]
+    header = ["label", "target", "step", "validation", "test"]
+    return Plot("curves", caption, partial(figures.training_curves, curves, list(rows)), [header, *numbers])
 
 
-def _searches(rows: Sequence[Row], name: Callable[[Row], str]) -> Iterator[Picture]:
+def _searches(rows: Sequence[Row], name: Callable[[Row], str]) -> Iterator[Plot]:
     for row in rows:
         entries = [entry for entry in row.entries if entry.status == "done" and not entry.pair][:_SEARCH_RUNS]
         values = {key: [entry.hparams.get(key) for entry in entries] for key in entries[0].hparams}
         numeric = {key: seen for key, seen in values.items() if all(type(value) in (int, float) for value in seen)}
         if varied := [key for key, seen in numeric.items() if len(set(seen)) > 1][:_HPARAMS]:
             caption = f"{name(row)}: source validation against each drawn hyper-parameter, {len(entries)} runs."
-            yield Picture(figures.hparam_scatter(entries, varied), caption)
+            numbers = [
+                [", ".join(run.targets), run.trial, run.draw, 100 * run.validation, *map(run.hparams.get, varied)]
+                for run in entries
+            ]
+            header = ["target", "trial", "draw", "validation", *varied]
+            draw = partial(figures.hparam_scatter, entries, varied)
+            yield Plot(f"search {name(row)}", caption, draw, [header, *numbers])
 
 
-def _confusions(rows: Sequence[Row], targets: Sequence[str], name: Callable[[Row], str]) -> Iterator[Picture]:
+def _confusions(rows: Sequence[Row], targets: Sequence[str], name: Callable[[Row], str]) -> Iterator[Plot]:
     for row in rows:
         for target in targets:
             if runs := [entry.run for entry in _winners(row, target) if entry.run]:
@@ -146,19 +182,28 @@ def _confusions(rows: Sequence[Row], targets: Sequence[str], name: Callable[[Row
                     yield picture
 
 
-def _confusion(runs: list[RunFolder], target: str, name: str) -> Picture:
+def _confusion(runs: list[RunFolder], target: str, name: str) -> Plot:
     counts: Counter[tuple[int, int]] = Counter()
     mistakes: Counter[int] = Counter()
+    totals: Counter[int] = Counter()
     for result in (result for run in runs if isinstance(result := run.result(), Result)):
         for true, predicted, count in result.test[target]["confusion"]:
             counts[true, predicted] += count
+            totals[true] += count
             mistakes[true] += count * (true != predicted)
     classes = runs[0].record.dataset["classes"]
     worst = sorted(sorted(range(len(classes)), key=lambda index: -mistakes[index])[:_CLASSES])
     caption = f"{name} on {plain(target)}, % of each true class, over {counted(len(runs), 'run')}."
     if len(worst) < len(classes):
         caption += f" The {len(worst)} most mistaken of {len(classes):,} classes."
-    return Picture(figures.confusion_matrix(counts, {index: classes[index] for index in worst}), caption)
+    shares = [[100 * counts[true, said] / (totals[true] or 1) for said in worst] for true in worst]
+    numbers = [
+        [classes[true], classes[said], counts[true, said], share]
+        for true, line in zip(worst, shares, strict=True)
+        for said, share in zip(worst, line, strict=True)
+    ]
+    draw = partial(figures.confusion_matrix, shares, {index: classes[index] for index in worst})
+    return Plot(f"confusion {name} {target}", caption, draw, [["true", "predicted", "count", "percent"], *numbers])
 
 
 def _add_explanations(pictures: Pictures, rows: Sequence[Row], name: Callable[[Row], str]) -> None:
@@ -177,4 +222,4 @@ def _add_explanations(pictures: Pictures, rows: Sequence[Row], name: Callable[[R
             with _named_if_damaged(), Image.open(file) as image:
                 image.thumbnail((_TSNE_PIXELS, _TSNE_PIXELS))
                 image.save(content := io.BytesIO(), "WEBP", quality=88)
-                pictures.embeddings.append(Picture(data_uri(content.getvalue(), "image/webp"), f"{title}."))
+                pictures.embeddings.append(Embedding(f"tsne {title}", f"{title}.", file, content.getvalue()))

@@ -31,12 +31,27 @@ class Sheet:
     """Whether the last column holds long text."""
     shades: list[list[float | None]] | None = None
     """For a heat map: from -1 to 1 for each cell right of the labels."""
+    values: list[list[float | None]] | None = None
+    """The unrounded figures behind the shades."""
     dataset: str | None = None
 
     def __post_init__(self) -> None:
         self.title = plain(self.title)
         self.header, self.notes = list(map(plain, self.header)), list(map(plain, self.notes))
         self.lines = [list(map(plain, line)) for line in self.lines]
+
+    def best_cells(self) -> set[tuple[int, int]]:
+        """The line and column of the highest printed mean in each column of accuracies."""
+        if self.kind not in ("accuracy", "summary") or len(self.lines) < 2:
+            return set()
+        best = set()
+        count_column = len(self.header) - (3 if self.kind == "summary" else 1)
+        for column in range(self.labels, count_column):
+            texts = {place: line[column] for place, line in enumerate(self.lines) if line[column][0].isdigit()}
+            means = {place: float(text.split()[0]) for place, text in texts.items()}
+            highest = max(means.values(), default=None)
+            best |= {(place, column) for place, value in means.items() if value == highest}
+        return best
 
 
 def marked(label: str, warnings: Sequence[str]) -> str:
