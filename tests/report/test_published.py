@@ -3,13 +3,17 @@ import statistics
 
 import pytest
 
+from dgcli.config.request import Request
 from dgcli.report.analysis.published import published_tables
 from dgcli.report.statistics import Cell, score_against
 from tests.support.cli import dgcli
+from tests.support.learners import listed_dataset, resolve_for_gpu
 from tests.support.needs import shared
-from tests.support.written_runs import CUB, dataset, write_row, write_run
+from tests.support.written_runs import CUB, dataset, write_explanation, write_row, write_run
 
 GVRT_PAPER = {"data": CUB, "preset": "gvrt-paper", "settings": {"backbone": "resnet50.tv_in1k"}}
+_CAPTIONED = listed_dataset([[0, 1]] * 4, kind="cub-dg", captions=[["a bird"]] * 8)
+GVRT = resolve_for_gpu(Request("gvrt", preset="gvrt-paper"), _CAPTIONED).hparams
 
 
 def closest(*arguments):
@@ -58,8 +62,11 @@ def test_only_the_full_protocol_is_comparable():
         ({"overrides": {"backbone": "vit"}}, ["the backbone is vit, not resnet50.tv_in1k"]),
         ({"overrides": {"steps": 10}}, ["flags set steps=10"]),
         ({"data": CUB | {"variant": "rebuilt"}}, ["the data differs from the published set (rebuilt)"]),
-        ({"algorithm": "irm"}, ["the GVRT authors' own version of this method is not built"]),
-        ({"algorithm": "gvrt", "hparams": {"lambda_expl": 0.5}}, ["lambda_expl is 0.5, not 1.0"]),
+        ({"overrides": {"paired": True}}, []),
+        ({"algorithm": "mixstyle", "hparams": {"mix": "cross-domain"}}, []),
+        ({"algorithm": "mixstyle", "hparams": {"mix": "random"}}, ["mix is random, not cross-domain"]),
+        ({"algorithm": "mixstyle"}, ["its runs are older than mix=cross-domain"]),
+        ({"algorithm": "gvrt", "hparams": GVRT | {"lambda_expl": 0.5}}, ["lambda_expl is 0.5, not 1.0"]),
     ],
 )
 def test_each_departure_is_a_reason(changes, reasons):
@@ -80,10 +87,17 @@ def test_another_rule_is_a_reason():
     )
 
 
-@pytest.mark.parametrize("algorithm", ["selfreg", "dann", "cdann"])
-def test_methods_built_differently_are_never_comparable(algorithm):
-    write_run(algorithm=algorithm)
-    assert "not built" in closest()["reasons"][0]
+def test_mixup_must_not_search_its_alpha():
+    for draw, alpha in enumerate([0.2, 0.1, 3.0]):
+        write_run(algorithm="mixup", draw=draw, hparams={"mixup_alpha": alpha})
+    assert closest()["reasons"][0] == "mixup_alpha is searched, not 0.1"
+
+
+@pytest.mark.parametrize(("beam", "comparable"), [(1, True), (5, False)])
+def test_published_sentences_were_decoded_greedily(beam, comparable):
+    for run in write_row([[0.5] * 4] * 3, algorithm="gvrt", hparams=GVRT, **GVRT_PAPER):
+        write_explanation(run, decoding={"beam": beam, "block_repeats": False, "guidance": 0.0})
+    assert dgcli("report", "--json").json["explanations"][0]["published"]["comparable"] is comparable
 
 
 @pytest.mark.parametrize(
@@ -96,7 +110,7 @@ def test_methods_built_differently_are_never_comparable(algorithm):
     ],
 )
 def test_an_ablation_finds_its_own_line(overrides, table, average):
-    write_row([[0.5] * 4] * 3, algorithm="gvrt", overrides=overrides, **GVRT_PAPER)
+    write_row([[0.5] * 4] * 3, algorithm="gvrt", overrides=overrides, hparams=GVRT, **GVRT_PAPER)
     paper = closest()
     assert (paper["table"], paper["average"]["mean"], paper["comparable"]) == (table, average, True)
 

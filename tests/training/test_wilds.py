@@ -31,6 +31,7 @@ def test_the_ridg_papers_camelyon17_set_up():
 def test_group_methods_draw_the_official_number_of_groups(kind, groups, each):
     assert (official(kind, "coral").domains_per_step, official(kind, "coral").per_domain) == (groups, each)
     assert official(kind).per_domain == groups * each
+    assert official(kind, "irm").hparams["irm_lambda"] == 1
 
 
 @pytest.mark.parametrize(

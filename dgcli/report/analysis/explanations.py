@@ -10,6 +10,7 @@ from dgcli.report.statistics import mean_if_whole
 
 SCORES = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4", "METEOR", "ROUGE-L", "CIDEr-D")
 SHARES = ("distinct", "sentence_accuracy", "human_accuracy")
+_GREEDY = {"sentences": "generator", "beam": 1}  # and every other option off
 
 
 class Sample(TypedDict):
@@ -51,6 +52,8 @@ class Explained(NamedTuple):
     swapped: dict[str, float | None]
     constant_baseline: dict[str, float | None]
     shares: dict[str, float | None]
+    greedy: bool
+    """Whether a generator wrote the sentences by greedy decoding, as in the GVRT paper."""
 
     @property
     def label(self) -> str:
@@ -102,4 +105,5 @@ def _averaged(row: Row, stored: list[Stored], varied: set[str]) -> Explained:
         _means([one.get("swapped") or {} for one in stored], SCORES),
         _means([one["constant_baseline"] or {} for one in stored], SCORES),
         _means(stored, SHARES),
+        all(_GREEDY.get(name, 0) == value for name, value in _way_written(stored[0]).items()),
     )

@@ -6,10 +6,10 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
+from dgcli.report.analysis.method_versions import recorded, version_reasons
 from dgcli.report.analysis.rows import Row, assignments, shown
+from dgcli.report.analysis.unmatched import why_unmatched
 from dgcli.report.statistics import Cell
-
-_OWN_CUB_BASELINES = ("irm", "vrex", "dann", "cdann", "sagnet", "arm")
 
 
 class Line(TypedDict):
@@ -29,6 +29,7 @@ class Table(TypedDict):
     table: str
     dataset: str
     presets: list[str]
+    """The first has the published version of each method."""
     backbone: str
     draws: int
     trials: int
@@ -37,7 +38,7 @@ class Table(TypedDict):
     sources: NotRequired[list[int]]
     """The domain indices of a single-source table."""
     hparams: NotRequired[dict[str, dict[str, list[Any]]]]
-    """The values that a method must have."""
+    """The values that a method must have. `*` stands for the methods that are not named."""
 
 
 class Published(NamedTuple):
@@ -85,7 +86,7 @@ def _published(row: Row, selection: str, table: Table, line: Line) -> Published:
     cells = {name: _cell(pair, table) for name, pair in zip(names, line["cells"], strict=False) if pair}
     variation = line.get("variation", {})
     reasons = [
-        *_method_reasons(row, table),
+        *_method_reasons(row, table, variation),
         *_training_reasons(row, table, variation),
         *_protocol_reasons(row, selection, table),
     ]
@@ -97,32 +98,31 @@ def _cell(pair: list[float], table: Table) -> Cell:
     return Cell(pair[0], pair[1], table["trials"])
 
 
-def _method_reasons(row: Row, table: Table) -> Iterator[str]:
-    algorithm = row.setup.algorithm
+def _method_reasons(row: Row, table: Table, variation: dict[str, Any]) -> Iterator[str]:
     if row.setup.code:
         yield "the method's code is not dgcli's own"
     if row.warnings:
         yield "its runs have warnings"
-    if table["dataset"] == "cub-dg" and algorithm in _OWN_CUB_BASELINES:
-        yield "the GVRT authors' own version of this method is not built"
-    elif algorithm in ("dann", "cdann"):
-        yield "the published runs used an older gradient penalty, which is not built"
-    elif algorithm == "selfreg" and table["table"] != "6":
-        yield "the RIDG authors' version of SelfReg is not built"
+    if reason := why_unmatched(table["paper"], table["table"], table["dataset"], row.setup.algorithm, variation):
+        yield reason
 
 
 def _training_reasons(row: Row, table: Table, variation: dict[str, Any]) -> Iterator[str]:
-    setup = row.setup
+    setup, by_method = row.setup, table.get("hparams", {})
+    needed = by_method.get(setup.algorithm, by_method.get("*", {})) | {name: [one] for name, one in variation.items()}
     if setup.preset not in table["presets"]:
         yield f"the preset is {setup.preset}, not {table['presets'][0]}"
+    else:
+        yield from version_reasons(row, table["presets"][0], skip=needed)
     if (backbone := setup.settings.get("backbone", "not recorded")) != table["backbone"]:
         yield f"the backbone is {backbone}, not {table['backbone']}"
-    needed = table.get("hparams", {}).get(setup.algorithm, {}) | {name: [value] for name, value in variation.items()}
-    ours = row.entries[0].hparams | setup.overrides
     for name, values in needed.items():
-        if name in ours and ours[name] not in values:
-            yield f"{name} is {shown(ours[name])}, not {shown(values[-1])}"
-    if changed := {name: value for name, value in setup.overrides.items() if name not in (*needed, "backbone")}:
+        if others := [ours for entry in row.entries if (ours := recorded(entry, name)) not in (*values, None)]:
+            found = shown(others[0]) if others.count(others[0]) == len(others) else "searched"
+            yield f"{name} is {found}, not {shown(values[-1])}"
+    # Which seeds the methods share changes no method's expected accuracy.
+    accounted_for = (*needed, "backbone", "paired")
+    if changed := {name: value for name, value in setup.overrides.items() if name not in accounted_for}:
         yield f"flags set {assignments(changed)}"
 
 

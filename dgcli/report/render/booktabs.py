@@ -108,4 +108,6 @@ def _width(text: str) -> float:
 def _letter_width(letter: str) -> float:
     if not letter.isascii():
         return 45  # as [U+4E2D]
+    if letter in " .,fijlrst":
+        return 3.1 if letter in " .,ijl" else 3.7
     return 9.6 if letter in "MW" else 7.7 if letter.isupper() or letter in "mw+-=<>%&#@" else 5.2

@@ -185,7 +185,7 @@ def heat_map(sheet: Sheet) -> Figure:
     columns = [_short(name, 24) for name in sheet.header[1 : 1 + across]]
     axes.set_xticks(range(across), columns, rotation=30, ha="right", rotation_mode="anchor")
     axes.set_yticks(range(down), [_short(line[0], 24) for line in sheet.lines[:down]])
-    axes.set_ylabel(_short(sheet.header[0]))
+    axes.set(ylabel=_short(sheet.header[0]), xlabel="Target" if sheet.header[0] == "Source" else "")
     axes.spines[:].set_visible(False)
     for y, line in enumerate(sheet.lines[:down] if across <= 12 else []):
         for x, text in enumerate(line[1 : 1 + across]):

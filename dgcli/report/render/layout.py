@@ -117,15 +117,22 @@ def _published(report: Report, rows: Sequence[Row]) -> Iterator[Sheet]:
         lines.append(["", paper.source, *theirs, reasons.verdict(paper.reasons)])
     names = [METRICS[name] for name in columns] if by_metric else [*columns, "Average"]
     notes = reasons.notes() + ["Published WILDS errors are standard deviations; ours are standard errors."] * by_metric
+    if any(paper.table == "S1" for _, paper in pairs):
+        notes.append("Table S1's VREx has no line here: with one source its penalty is zero, so it is ERM.")
     header = ["Algorithm", "From", *names, "Comparable"]
     yield Sheet("published", titled(report, rows[0], "beside the published figures, %"), header, lines, notes)
 
 
 def explanation_paper(report: Report, one: Explained) -> Published | None:
     paper = next((paper for paper in report.published[one.row][:1] if paper.explanation), None)
-    if paper and (one.limit or one.runs < len(one.row.picks)):
-        return paper._replace(reasons=[*paper.reasons, "not every test image of every winning run was explained"])
-    return paper
+    if paper is None:
+        return None
+    reasons = list(paper.reasons)
+    if one.limit or one.runs < len(one.row.picks):
+        reasons.append("not every test image of every winning run was explained")
+    if not one.greedy:
+        reasons.append("the published sentences are the generator's, decoded greedily")
+    return paper._replace(reasons=reasons)
 
 
 def _explanations(report: Report, explained: list[Explained]) -> Iterator[Sheet]:
