@@ -14,6 +14,7 @@ import numpy as np
 import dgcli
 from dgcli.core.log import logger
 from dgcli.report.render.data_formats import as_dict
+from dgcli.report.statistics import ALPHA
 from tests.benchmarks.erm_pool import DOMAINS, TARGETS, train_pool
 from tests.support.written_runs import dataset, write_row
 
@@ -21,22 +22,22 @@ _POOL_SIZE = 400
 _REGROUPINGS = 10
 
 
-def _verdicts(table, scratch):
+def _tests(table, scratch):
     """The first row is ERM, and the others pass for other methods."""
     data = dataset("tints", domains=list(DOMAINS))
     with tempfile.TemporaryDirectory(dir=scratch) as root:
         for place, trials in enumerate(table.tolist()):
             lines = [list(map(dict(zip(TARGETS, line, strict=True)).get, DOMAINS)) for line in trials]
             write_row(lines, algorithm=f"m{place}" if place else "erm", data=data, root=root)
-        return [row["versus_erm"]["verdict"] for row in as_dict(dgcli.build_report(root))["rows"][1:]]
+        return [row["versus_erm"] for row in as_dict(dgcli.build_report(root))["rows"][1:]]
 
 
 def _line(pools, methods, scratch):
-    tables = [_verdicts(table, scratch) for pool in pools for table in np.split(pool, len(pool) // methods)]
-    counts = Counter(verdict for table in tables for verdict in table)
-    alarmed = sum(bool({"better", "worse"} & set(table)) for table in tables)
+    tables = [_tests(table, scratch) for pool in pools for table in np.split(pool, len(pool) // methods)]
+    counts = Counter(gap["verdict"] for table in tables for gap in table)
+    alarmed = [sum(any(gap[p] < ALPHA for gap in table) for table in tables) for p in ("p_adjusted", "p")]
     rates = [f"{counts[verdict] / counts.total():.1%}" for verdict in ("better", "worse")]
-    return [methods, len(pools), len(tables), counts.total(), *rates, f"{alarmed / len(tables):.1%}"]
+    return [methods, len(pools), len(tables), counts.total(), *rates, *(f"{n / len(tables):.1%}" for n in alarmed)]
 
 
 def main(kept=None):
@@ -49,8 +50,8 @@ def main(kept=None):
         # The runs of one trial and target are exchangeable, so each such column is shuffled on its own.
         rng = np.random.default_rng(0)
         regrouped = [rng.permuted(pool, axis=0) for _ in range(_REGROUPINGS)]
-        print("| Methods | Uses of a run | Tables | Comparisons | Better | Worse | Tables with either |")
-        print("|---" * 7 + "|")
+        print("| Methods | Uses of a run | Tables | Comparisons | Better | Worse | Tables with either | Uncorrected |")
+        print("|---" * 8 + "|")
         for methods in (2, 20):
             for pools in ([pool], regrouped):
                 print(f"| {' | '.join(map(str, _line(pools, methods, scratch)))} |", flush=True)

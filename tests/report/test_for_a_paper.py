@@ -40,7 +40,7 @@ def test_booktabs_has_the_best_in_bold_and_fits_a_two_column_article():
 
 
 def test_plots_come_as_pdf_with_their_numbers_and_spare_the_users_files():
-    data = dataset("own", classes=["=a", "b"], domains=["Photo", "Art"])
+    data = dataset("own", classes=["=a", "b"], domains=["Photo", "Art", "Paint"])
     options = {"data": data, "sources": ["Art"], "log": [log_line(0, 0.25), log_line(9, 0.75)]}
     run = write_run(0.625, hparams={"lr": 0.1}, **options)
     write_run(validation=0.5, draw=1, hparams={"lr": 0.001}, **options)
@@ -55,7 +55,7 @@ def test_plots_come_as_pdf_with_their_numbers_and_spare_the_users_files():
     assert tables["accuracy"][1] == ["ERM", "Photo", "62.5", "", "1"]
     assert tables["curves"][2][1:] == ["Photo", "9", "75.0", ""]
     assert tables["confusion"][1] == ["'=a", "'=a", "62", "62.0"]
-    assert tables["map"][1] == ["Art", "62.5"]
+    assert tables["map"][1] == ["Art", "62.5", "62.5"]
     assert sorted(line[-2:] for line in tables["search"][1:]) == [["50.0", "0.001"], ["90.0", "0.1"]]
     pdfs[0].write_bytes(b"retouched")
     assert "would replace" in dgcli("report", "--plots", "figures", status=2).err

@@ -40,9 +40,9 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
 }
-_PAGE = {"figure.figsize": (11, 3)}
+_PAGE: dict[Any, Any] = {"figure.figsize": (11, 3)}
 # As wide as two columns, so that the text keeps its size. Publishers refuse the Type 3 fonts that are the default.
-_PAPER = {"figure.figsize": (6.9, 2.4), "font.size": 8, "axes.titlesize": 8.5, "pdf.fonttype": 42}
+_PAPER: dict[Any, Any] = {"figure.figsize": (6.9, 2.4), "font.size": 8, "axes.titlesize": 8.5, "pdf.fonttype": 42}
 _MISSING_GLYPH = "Glyph .* missing"
 
 
