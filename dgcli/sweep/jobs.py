@@ -13,12 +13,11 @@ from dgcli.config.values import FLAGS
 from dgcli.core.errors import UserError
 from dgcli.core.files import digest_of
 from dgcli.core.names import find, slug
-from dgcli.core.paths import data_dir
-from dgcli.dataset import manifest
 from dgcli.dataset.manifest import Dataset
 from dgcli.models.backbone_names import check_backbone_name
 from dgcli.runs.folder import runs_under
 from dgcli.runs.records import Purpose
+from dgcli.sweep.datasets import find_datasets
 from dgcli.sweep.spec import Variant
 from dgcli.sweep.splits import Split, splits_of
 
@@ -48,13 +47,20 @@ class Jobs(NamedTuple):
     """By the name that requests use."""
 
 
-def list_jobs(variants: list[Variant], selection: str, default_preset: Callable[[Dataset], str], sweep: Path) -> Jobs:
+def list_jobs(
+    variants: list[Variant],
+    selection: str,
+    default_preset: Callable[[Dataset], str],
+    sweep: Path,
+    *,
+    dry_run: bool = False,
+) -> Jobs:
     """A row's trial finishes before the next begins, so that early results are whole and losers are known early."""
-    located = _locate([name for variant in variants for name in variant.dataset or [""]])
-    datasets = {name: manifest.load(folder) for name, folder in dict(located.values()).items()}
+    located = find_datasets([name for variant in variants for name in variant.dataset or [""]], dry_run=dry_run)
+    datasets = dict(located.values())
     jobs: dict[str, Job] = {}
     for variant in variants:
-        chosen = {located[name][0]: datasets[located[name][0]] for name in variant.dataset or [""]}
+        chosen = dict(located[name] for name in variant.dataset or [""])
         all_domains = [domain for dataset in chosen.values() for domain in dataset.domains]
         for name, dataset in chosen.items():
             base = Request(
@@ -69,22 +75,6 @@ def list_jobs(variants: list[Variant], selection: str, default_preset: Callable[
                 for job in _repeated(firsts, variant):
                     jobs.setdefault(job.folder, job)
     return Jobs(sorted(jobs.values(), key=lambda job: (job.request.dataset, job.request.trial)), datasets)
-
-
-def _locate(names: list[str]) -> dict[str, tuple[str, Path]]:
-    """Each dataset's folder, with its own name if that finds it and otherwise its path."""
-    located, problems = {}, {}
-    for name in dict.fromkeys(names):
-        try:
-            folder = manifest.locate(name or None)
-            located[name] = (folder.name if folder.parent == data_dir() else str(folder), folder)
-        except UserError as error:
-            problems[name] = error
-    if problems:
-        first, *others = problems
-        also = f" Also not prepared: {', '.join(others)}. --dataset runs a part of a sweep." if others else ""
-        raise UserError(f"{problems[first]}{also}")
-    return located
 
 
 def _rows(variant: Variant, base: Request) -> Iterator[Request]:

@@ -78,7 +78,7 @@ def run_sweep(
             presets[dataset.name] = default_preset(dataset.kind, executor.gpu)
         return presets[dataset.name]
 
-    jobs, datasets = list_jobs(variants_of(base, flags), selection, preset_for, folder)
+    jobs, datasets = list_jobs(variants_of(base, flags), selection, preset_for, folder, dry_run=dry_run)
     outcome = Outcome(folder, selection, jobs)
     unfinished, earlier_presets = _unfinished_jobs(outcome), _earlier_presets(outcome, datasets)
     _announce(outcome, len(unfinished))
@@ -141,7 +141,8 @@ def _earlier_presets(outcome: Outcome, datasets: dict[str, Dataset]) -> dict[str
     found: dict[str, dict[str, Any]] = {}
     for job in outcome.jobs:
         run = RunFolder(outcome.folder / job.folder)
-        if job.row in found or not run.record_file.exists():  # one run speaks for its row
+        outlined = not len(datasets[job.request.dataset or ""].samples)
+        if outlined or job.row in found or not run.record_file.exists():  # one run speaks for its row
             continue
         try:
             record, dataset = run.record, datasets[job.request.dataset or ""]

@@ -65,7 +65,12 @@ def test_a_method_from_another_package():
     ((group, entries),) = tomllib.loads(project)["project"]["entry-points"].items()
     environment = install_package("spread", source, entries | {"broken": "missing:Method"}, group)
     toy_dataset()
+    Path("spread.py").write_text(source, encoding="utf-8")
     show, train = commands("adding-a-method.md")
+    assert "spread_weight" in dgcli(*show).out
+    assert dgcli(*train, *FROZEN, "--steps", 2, "--json").json["algorithm"] == "spread+swad"
+    Path("spread.py").unlink()
+    show, train = ([word.replace("./spread.py", "spread") for word in words] for words in (show, train))
     shown = dgcli_process(*show, env=environment)
     assert "spread_weight" in shown.out
     assert "missing:Method was not loaded" in shown.err

@@ -15,7 +15,7 @@ from dgcli.sweep.spec import Spec
 from dgcli.sweep.sweep import run_sweep
 from tests.support.cli import command_line, dgcli
 from tests.support.sweeps import QUICK, Inline, outcomes, wait_until
-from tests.support.toy import toy_dataset
+from tests.support.toy import FINE_TUNE, toy_dataset
 
 FOLDER = Path("runs/sweep")
 STEPS = 600
@@ -120,3 +120,20 @@ def test_a_real_slurm_runs_an_array_and_requeues_a_job():
     assert len([run for run in runs_under(FOLDER) if run.model_file.exists()]) == 2
     run_sweep(asked, executor=Inline(), out=Path("unbroken"))
     assert outcomes(FOLDER) == outcomes("unbroken")
+
+
+@real_slurm
+def test_a_real_slurm_runs_a_users_method_on_two_processes_and_requeues_it():
+    toy_dataset()
+    Path("mine.py").write_text("from dgcli.algorithms.methods.coral import CORAL\nclass Mine(CORAL): ...\n", "utf-8")
+    run = "--algo", "./mine.py", *FINE_TUNE, "--steps", 300, "--target", "mid"
+    slurm = "--executor", "slurm", "--gpus", 0, "--devices", 2, "--cpus", 2, "--memory", "2G", "--partition", "tests"
+    with subprocess.Popen(command_line("sweep", *run, "--trials", 1, *slurm, "--time", 30)) as sweep:
+        wait_until(lambda: [log for log in FOLDER.rglob("log.jsonl") if log.stat().st_size])
+        job = subprocess.check_output(["squeue", "-h", "-t", "RUNNING", "-o", "%A"], encoding="utf-8").strip()
+        subprocess.run(["scancel", "--signal=USR2", f"{job}.0"], check=True)
+    assert (sweep.returncode, output().count("Stopped and saved"), output().count("Resuming")) == (0, 1, 1)
+    (ended,) = runs_under(FOLDER)
+    assert ended.result().devices == 2
+    dgcli("train", *run, "--devices", 2, "--device", "cpu", "--out", "unbroken")
+    assert ended.model_file.read_bytes() == Path("unbroken/model.safetensors").read_bytes()

@@ -50,7 +50,7 @@ def assert_same_run(one, other):
 def test_the_piece_follows_the_free_memory(passes, monkeypatch, capsys):
     assert train(request(), out="whole", device="cpu")["piece_size"] == 0
     sizes = []
-    for free in (7_000_000, 5_800_000):
+    for free in (5_200_000, 4_500_000):
         monkeypatch.setattr(devices, "free_memory", lambda _, free=free: free)
         passes.clear()
         sizes.append(train(request(), out=f"in {free}", device="cpu")["piece_size"])
