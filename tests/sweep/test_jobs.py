@@ -206,6 +206,26 @@ def test_a_dry_run_counts_the_jobs_and_writes_nothing():
     assert sorted(Path().rglob("*")) == before
 
 
+@pytest.mark.parametrize(
+    ("flags", "count"),
+    [
+        ("ridg-table6 --draws 2 --trials 1", 18 * 22 * 2),
+        ("gvrt-table1", 168),
+        ("--dataset Camelyon17,colored-mnist,RotatedMNIST --algo erm,irm", 2 * (1 + 3 + 6) * 3),
+    ],
+)
+def test_a_dry_run_needs_no_data(flags, count, monkeypatch):
+    monkeypatch.setenv("DGCLI_DATA", "empty")
+    planned = dgcli("sweep", *flags.split(), "--executor", "slurm", "--dry-run", "--json")
+    assert planned.json["jobs"] == count and "dgcli prepare" in planned.err
+    assert not Path("runs").exists() and not Path("empty").exists()
+
+
+def test_a_dry_run_without_data_still_checks_the_domains_and_cannot_guess_the_users_own():
+    assert "Did you mean 'SUN09'" in dgcli("sweep", "--dataset", "vlcs", "--target", "sun9", "--dry-run", status=2).err
+    assert "Unknown prepared dataset 'mine'" in dgcli("sweep", "--dataset", "mine", "--dry-run", status=2).err
+
+
 @pytest.mark.parametrize(("gpus", "preset"), [(1, "domainbed"), (0, "auto")])
 def test_on_slurm_the_preset_follows_the_nodes_and_not_this_machine(gpus, preset):
     assert f"preset: {preset}" in dgcli("sweep", "--executor", "slurm", "--gpus", gpus, "--dry-run").err
