@@ -65,7 +65,7 @@ def test_only_the_full_protocol_is_comparable():
         ({"overrides": {"paired": True}}, []),
         ({"algorithm": "mixstyle", "hparams": {"mix": "cross-domain"}}, []),
         ({"algorithm": "mixstyle", "hparams": {"mix": "random"}}, ["mix is random, not cross-domain"]),
-        ({"algorithm": "mixstyle"}, ["its runs are older than mix=cross-domain"]),
+        ({"algorithm": "mixstyle"}, ["mix is random, not cross-domain"]),
         ({"algorithm": "gvrt", "hparams": GVRT | {"lambda_expl": 0.5}}, ["lambda_expl is 0.5, not 1.0"]),
     ],
 )

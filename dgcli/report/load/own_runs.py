@@ -2,7 +2,11 @@
 
 import math
 from dataclasses import asdict
+from functools import cache
+from typing import Any
 
+from dgcli.algorithms import registry
+from dgcli.config.names import SettingNames
 from dgcli.config.settings import Settings
 from dgcli.report.load.entries import Data, Entry, Setup, Step, fixed_sources
 from dgcli.runs.folder import RunFolder
@@ -60,12 +64,27 @@ def _started(run: RunFolder, record: RunRecord, selection: str) -> Entry:
         record.code,
     )
     trial, draw, seed = record.trial, record.draw, record.seed
-    entry = Entry(run.path, setup, targets, trial, draw, seed, record.hparams, record.command, pair, run=run)
+    entry = Entry(run.path, setup, targets, trial, draw, seed, _hparams(record), record.command, pair, run=run)
     if record.pilot:  # each target has a pilot of its own, and they share a row
         entry.pilot_choice = record.pilot.chosen.backbone
     elif settings["pretrained"] and record.weights["name"] != "tiny-cnn":  # which is random whatever was asked
         entry.pretrained_digest = record.weights["digest"]
     return entry
+
+
+def _hparams(record: RunRecord) -> dict[str, Any]:
+    """With those that came after its release, so that it shares no row with runs to which a preset gives others."""
+    names = _names_for(record.algorithm)
+    if names is None or record.code.keys() & set(names.owners.values()):
+        return record.hparams
+    completed = names.completed(record.hparams)
+    return {name: completed[name] for name in names.owners} | record.hparams
+
+
+@cache
+def _names_for(algorithm: str) -> SettingNames | None:
+    methods = [registry.algorithms().get(name) for name in registry.split(algorithm)]
+    return SettingNames.of([*filter(None, methods)]) if all(methods) else None
 
 
 def _add_result(entry: Entry, record: RunRecord, result: Result | Failure) -> None:
