@@ -22,6 +22,10 @@ def _domainbed(kind: str, label: str, summary: str) -> Builder:
     return Builder(kind, label, summary, "builders.domainbed.build", _DOWNLOADED)
 
 
+def _mnist(kind: str, label: str, summary: str) -> Builder:
+    return Builder(kind, label, summary, "builders.mnist.build", _DOWNLOADED)
+
+
 def _wilds(kind: str, label: str, summary: str) -> Builder:
     return Builder(kind, label, summary, "builders.wilds.build", _DOWNLOADED)
 
@@ -51,6 +55,8 @@ BUILDERS = {
         _domainbed("office-home", "OfficeHome", "65 everyday objects as art, clip art, product shots and photos"),
         _domainbed("terra-incognita", "TerraIncognita", "10 classes from four camera traps"),
         _domainbed("domain-net", "DomainNet", "345 classes in six styles"),
+        _mnist("colored-mnist", "ColoredMNIST", "Low or high digits, whose colour misleads in one of three domains"),
+        _mnist("rotated-mnist", "RotatedMNIST", "10 digits at six angles"),
         _wilds("iwildcam", "iWildCam", "WILDS: 182 species across camera traps"),
         _wilds("camelyon17", "Camelyon17", "WILDS: tumour or normal tissue across five hospitals"),
         _wilds("rxrx1", "RxRx1", "WILDS: 1,139 genetic treatments across batches of cell images"),

@@ -18,6 +18,7 @@ OWNED_MARKER = ".dgcli"
 _IN_PLACE_MARKER = ".dgcli-guest"
 """Marks a user's own folder, to which `prepare` adds only its manifest and inventory."""
 
+_ALWAYS_WRITE_IMAGES = ("cub-dg", "colored-mnist", "rotated-mnist")
 _UNSAFE = re.compile(r'^(con|prn|aux|nul|com\d|lpt\d)(\.|$)|^[-. ]|[<>:"/\\|?*]|[. ]$', re.IGNORECASE)
 
 
@@ -66,7 +67,11 @@ def _check_in_place(folder: Path, kind: str, options: Options) -> None:
     """A user's folder is accepted only as the very place that --from names, by a builder that writes no images."""
     source, path = options.source, folder / manifest.MANIFEST
     inside = source is not None and source.resolve().is_relative_to(folder.resolve())
-    if not (inside and folder.is_dir() and (kind == "folder" or (source and source.is_dir() and kind != "cub-dg"))):
+    if kind in _ALWAYS_WRITE_IMAGES:
+        raise UserError(
+            f"{folder} already exists and dgcli did not make it, so it is left alone. Choose another --name."
+        )
+    if not (inside and folder.is_dir() and (kind == "folder" or (source and source.is_dir()))):
         raise UserError(
             f"{folder} already exists and dgcli did not make it, so it is left alone. Choose another --name, or "
             f"give --from {folder} to use the images in it."

@@ -9,7 +9,8 @@ from dgcli.core.errors import UserError
 from dgcli.core.files import file_digest
 from dgcli.core.names import choose
 
-JOIN, TINY = "+", "tiny-cnn"
+JOIN, TINY, MNIST = "+", "tiny-cnn", "mnist-cnn"
+_OWN_LIBRARIES = {TINY: "tiny", MNIST: "mnist"}
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".pkl", ".tar")
 
 
@@ -30,7 +31,7 @@ def local_path(name: str) -> Path | None:
     bare = name.removeprefix("hf:").removeprefix("open_clip:")
     candidates = [bare, bare.partition("/")[2] if name.startswith("open_clip:") else bare.rpartition("#")[0]]
     path = next((Path(path) for path in candidates if os.path.exists(path)), None)  # noqa: PTH110 (it never raises)
-    return None if path is None or name == TINY or _is_timm_name(name) else path
+    return None if path is None or name in _OWN_LIBRARIES or _is_timm_name(name) else path
 
 
 def local_digests(name: str) -> list[str] | None:
@@ -57,8 +58,8 @@ def chosen_prefix(name: str) -> str | None:
 def library_of(name: str) -> str:
     if len(backbone_parts(name)) > 1:
         return "joined"
-    if name == TINY:
-        return "tiny"
+    if name in _OWN_LIBRARIES:
+        return _OWN_LIBRARIES[name]
     if name.startswith("open_clip:"):
         return "open_clip"
     if name.startswith("hf:"):

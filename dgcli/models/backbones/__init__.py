@@ -14,7 +14,13 @@ from dgcli.models.backbones import joined
 from dgcli.models.backbones.base import Backbone, BackboneSpec
 from dgcli.models.hub import loading
 
-_MODULES = {"tiny": "tiny", "timm": "from_timm", "transformers": "from_transformers", "open_clip": "from_open_clip"}
+_MODULES = {
+    "tiny": "tiny",
+    "mnist": "mnist",
+    "timm": "from_timm",
+    "transformers": "from_transformers",
+    "open_clip": "from_open_clip",
+}
 _POOLING_VERSION = 2
 """Part of a transformers model's identity, since a cached backbone holds the pooling that it was stored with."""
 

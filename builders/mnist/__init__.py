@@ -1,0 +1,1 @@
+"""DomainBed's two datasets that are generated from MNIST's digits."""
