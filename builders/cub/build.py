@@ -12,7 +12,7 @@ from builders.cub.sheet import write_sheet
 from builders.cub.store import Pictures, Recipe, Store, inspect
 from builders.fetch.download import origin
 from builders.options import Options
-from builders.styles.models import WHITEBOX_LICENCE, Style
+from builders.styles.models import STROKES, WHITEBOX_LICENCE, Style
 from dgcli.core.errors import UserError
 from dgcli.core.log import say, warn
 from dgcli.core.messages import counted
@@ -21,6 +21,7 @@ from dgcli.core.threads import in_threads
 from dgcli.dataset.manifest import Dataset
 
 if TYPE_CHECKING:
+    from builders.styles.strokes.painter import Painter
     from builders.styles.stylist import Stylist
 
 ALL_CLASSES = 200
@@ -46,6 +47,7 @@ def build(kind: str, options: Options, folder: Path) -> Dataset:
 
 
 def _rebuild(kind: str, options: Options, styles: dict[str, Style], images: Images | None, store: Store) -> Dataset:
+    from builders.styles.strokes.painter import Painter
     from builders.styles.stylist import Stylist, arithmetic
     from dgcli.core.devices import find_device, one_core_per_call
 
@@ -58,7 +60,7 @@ def _rebuild(kind: str, options: Options, styles: dict[str, Style], images: Imag
     choices.refuse_identical(digests)
     device = find_device(options.device)
     with one_core_per_call():  # WCT measures its painting here
-        networks = {domain: style.load(files) for domain, style in styles.items()}
+        networks = {domain: style.load(files) for domain, style in styles.items() if style.model != STROKES}
     captions = inputs.caption_archive(options)
     images = images or inputs.find_images(options, store)
     bird_list = inputs.add_captions(
@@ -69,12 +71,16 @@ def _rebuild(kind: str, options: Options, styles: dict[str, Style], images: Imag
 
     recipes: dict[str, Recipe] = {"Photo": {}}
     for domain, style in styles.items():
-        recipes[domain] = {"model": style.model, "files": digests[domain], **arithmetic(device)}
+        how = arithmetic(device) if domain in networks else {"precision": Painter.precision}
+        recipes[domain] = {"model": style.model, "files": digests[domain], **how}
     wanted = {domain: ({**recipe, "size": options.size}, photos) for domain, recipe in recipes.items()}
     recipes = store.reopen(wanted, replace=options.replace)
     store.copy("Photo", photos)
-    for domain, network in networks.items():
-        _style(domain, Stylist(network, device, rearranged="layers" in recipes[domain]), photos, store)
+    for domain in styles:
+        if domain in networks:
+            _style(domain, Stylist(networks[domain], device, rearranged="layers" in recipes[domain]), photos, store)
+        else:
+            _style(domain, Painter(device), photos, store)
     return replace(
         bird_list.as_dataset(kind, options.name, store.folder, store.root),
         variant=", ".join(["rebuilt", *_reductions(bird_list, photos), *choices.departures(styles)]),
@@ -109,7 +115,7 @@ def _use_release(kind: str, options: Options, images: Images, store: Store) -> D
     )
 
 
-def _style(domain: str, stylist: "Stylist", photos: Pictures, store: Store) -> None:
+def _style(domain: str, stylist: "Stylist | Painter", photos: Pictures, store: Store) -> None:
     from dgcli.core.devices import one_core_per_call
 
     missing = store.missing(domain, photos)

@@ -1,7 +1,7 @@
 """What the flags of `prepare cub-dg` ask for, checked before anything is downloaded."""
 
 from builders.options import Options, flag
-from builders.styles.models import LABELS, Style
+from builders.styles.models import MODELS, Style
 from dgcli.core.errors import UserError
 from dgcli.core.names import choose
 
@@ -27,7 +27,7 @@ def choose_styles(options: Options) -> dict[str, Style]:
     styles: dict[str, Style] = {}
     for domain, default in DEFAULT_MODELS.items():
         field = domain.lower()
-        model = choose(getattr(options, field) or default, LABELS, f"--{field} model")
+        model = choose(getattr(options, field) or default, MODELS, f"--{field} model")
         painting = getattr(options, f"{field}_style")
         if painting and model != "wct":
             raise UserError(f"--{field}-style is a painting for WCT, and {domain} uses {model}. Add --{field} wct.")
@@ -55,7 +55,7 @@ def departures(styles: dict[str, Style]) -> list[str]:
     return [
         f"{domain} after another painting"
         if style.model == DEFAULT_MODELS[domain]
-        else f"{domain} by {LABELS[style.model]}"
+        else f"{domain} by {MODELS[style.model]}"
         for domain, style in styles.items()
         if style != Style(DEFAULT_MODELS[domain])
     ]

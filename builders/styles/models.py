@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from torch import nn
 
 LABELS = {"cyclegan": "CycleGAN", "wct": "WCT", "whitebox": "the white-box cartoonizer"}
+"""The networks."""
+STROKES = "strokes"
+MODELS = {**LABELS, STROKES: "strokes"}
 WHITEBOX_LICENCE = "The white-box cartoonizer is by Xinrui Wang, under CC BY-NC-SA 4.0: no commercial use."
 
 _PAINTING_SIDE = 512
@@ -31,9 +34,11 @@ class Style:
 
     def __str__(self) -> str:
         painting = self.painting.name if self.painting else "Homer's Flower Garden and Bungalow"
-        return LABELS[self.model] + (f" after {painting}" if self.model == "wct" else "")
+        return MODELS[self.model] + (f" after {painting}" if self.model == "wct" else "")
 
     def needs(self) -> tuple[Published, ...]:
+        if self.model == STROKES:
+            return ()
         if self.model == "wct":
             return (*weights.WCT_ENCODERS, *weights.WCT_DECODERS, *(() if self.painting else (weights.HOMER,)))
         return (weights.MONET if self.model == "cyclegan" else weights.WHITEBOX,)

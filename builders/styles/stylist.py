@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,18 @@ def arithmetic(device: torch.device) -> dict[str, str]:
     return {**precision, "layers": "rearranged"} if device.type == "cpu" else precision
 
 
+def styling_threads(device: torch.device) -> int:
+    return usable_cores() if device.type == "cpu" else _GPU_THREADS
+
+
+@contextmanager
+def suggesting_the_cpu(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise DgcliError(f"{device} ran out of memory. Free it, or use --device cpu.") from None
+
+
 class Stylist:
     """Styles images of any size, and gives each back at its own size."""
 
@@ -40,7 +53,7 @@ class Stylist:
         self.network = network.to(device, dtype, memory_format=torch.channels_last).eval()
         self.device = device
         self.precision = str(dtype).removeprefix("torch.")
-        self.threads = usable_cores() if device.type == "cpu" else _GPU_THREADS
+        self.threads = styling_threads(device)
         self.batch_pixels = 0 if device.type == "cpu" else _GPU_BATCH_PIXELS
 
     def _padded(self, size: tuple[int, int]) -> tuple[int, int]:
@@ -62,10 +75,7 @@ class Stylist:
             np.pad(np.asarray(image), ((0, height - image.height), (0, width - image.width), (0, 0)), mode="reflect")
             for image in images
         ]
-        try:
-            with torch.inference_mode():
-                levels = torch.from_numpy(np.stack(padded)).to(self.device).permute(0, 3, 1, 2).float()
-                styled = self.network(levels).clamp(0, 255).byte().permute(0, 2, 3, 1).cpu().numpy()
-        except torch.OutOfMemoryError:
-            raise DgcliError(f"{self.device} ran out of memory. Free it, or use --device cpu.") from None
+        with suggesting_the_cpu(self.device), torch.inference_mode():
+            levels = torch.from_numpy(np.stack(padded)).to(self.device).permute(0, 3, 1, 2).float()
+            styled = self.network(levels).clamp(0, 255).byte().permute(0, 2, 3, 1).cpu().numpy()
         return [Image.fromarray(out[: old.height, : old.width]) for old, out in zip(images, styled, strict=True)]

@@ -12,7 +12,7 @@ from dgcli.core.log import warn
 from dgcli.preparing import import_builders
 
 Model = Annotated[
-    str | None, typer.Option(metavar="MODEL", help="cub-dg: this domain's model: cyclegan, wct or whitebox.")
+    str | None, typer.Option(metavar="MODEL", help="cub-dg: this domain's model: cyclegan, strokes, wct or whitebox.")
 ]
 Style = Annotated[Path | None, typer.Option(help="cub-dg: the painting that wct imitates in this domain.")]
 
@@ -68,6 +68,7 @@ def command(
 
     \b
     dgcli prepare cub-dg
+    dgcli prepare cub-dg --paint strokes
     dgcli prepare pacs --from PACS.zip
     dgcli prepare folder --from photos --name mine --captions captions.csv
     dgcli prepare folder --from scans.csv --name scans --skip-bad

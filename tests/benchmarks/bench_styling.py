@@ -11,6 +11,7 @@ from PIL import Image
 
 from builders.styles import weights
 from builders.styles.models import LABELS, Style
+from builders.styles.strokes.painter import Painter
 from builders.styles.stylist import Stylist
 from dgcli.core.devices import one_core_per_call
 from dgcli.core.process import usable_cores
@@ -62,16 +63,26 @@ def compare(model, network, device, photos):
     return Row(work, f"{1000 * ours:.0f} ms", f"{1000 * baseline:.0f} ms", f"{baseline / ours:.1f}×", target)
 
 
+def strokes(device, photos):
+    painter = Painter(device)
+    ours = seconds_each(lambda some: as_prepare_does(painter, some), photos)
+    alone = Painter(device, batch_size=1)
+    baseline = seconds_each(lambda some: [alone([photo]) for photo in some], photos[:2])
+    work = f"Painting a {photos[0].width}×{photos[0].height} photo with strokes, {device}; baseline one at a time"
+    target = "4 s on two cores" if device.type == "cpu" else "batched"
+    return Row(work, f"{ours:.2f} s", f"{baseline:.2f} s", f"{baseline / ours:.1f}×", target)
+
+
 def measure(size=(496, 368)):
     """The sides are multiples of 16, so that the plain loop needs no padding."""
     counts = {"cpu": 2 * usable_cores(), **({"cuda": 60} if torch.cuda.is_available() else {})}
     threads = torch.get_num_threads()
     torch.set_num_threads(usable_cores())
     try:
-        return [
-            compare(model, network, torch.device(device), [birds.picture(seed, size) for seed in range(count)])
-            for model, network in networks().items()
-            for device, count in counts.items()
-        ]
+        for device, count in counts.items():
+            photos = [birds.picture(seed, size) for seed in range(count)]
+            yield strokes(torch.device(device), photos)
+            for model, network in networks().items():
+                yield compare(model, network, torch.device(device), photos)
     finally:
         torch.set_num_threads(threads)

@@ -152,6 +152,19 @@ def test_a_dead_link_under_url_is_named_before_the_photos_are_fetched(files, ser
     assert not server.offsets(original.PHOTOS.name)
 
 
+def test_strokes_need_no_weights_and_resume_with_the_same_pictures(files, few_strokes):
+    shutil.copytree(files.weights, "few", ignore=shutil.ignore_patterns("*_E20.pth", "*.png"))
+    command = arguments(files, "--weights", "few", "--classes", 2, "--paint", "strokes")
+    assert "same pictures" in dgcli(*command, "--art", "strokes", status=2).err
+    dgcli(*command)
+    assert manifest.load(FOLDER).variant == "rebuilt, 2 classes, Paint by strokes"
+    whole = images()
+    for path in sorted(FOLDER.glob("images/Paint/*/*"))[1::3]:
+        path.unlink()
+    assert "3 photos still to do, of 8" in dgcli(*command).err
+    assert images() == whole
+
+
 def test_other_options_remake_just_what_they_change(files):
     dgcli(*arguments(files, "--classes", 2))
     two = stamps()
