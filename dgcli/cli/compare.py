@@ -1,30 +1,73 @@
 """`dgcli compare`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dgcli.cli import options
 from dgcli.cli.output import percent, print_json, print_line, print_table
+from dgcli.core.errors import UserError
+
+if TYPE_CHECKING:
+    from dgcli.inference.compare import Comparison
 
 
 def command(
     run: Annotated[Path, typer.Argument(help="The new run's folder.")],
-    other: Annotated[Path, typer.Argument(help="The old run's folder.")],
+    other: Annotated[
+        list[Path] | None, typer.Argument(help="The old run's folder; with --figures, any number of runs.")
+    ] = None,
     dataset: Annotated[str | None, typer.Option(help="A prepared dataset. By default, the new run's.")] = None,
-    domain: Annotated[list[str] | None, typer.Option(help="Domains to score. By default, all.")] = None,
+    domain: Annotated[list[str] | None, typer.Option(help="Domains to score or draw. By default, all.")] = None,
+    figures: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER", help="Draw t-SNE, heat maps and sample-to-centre curves here, in place of scores."
+        ),
+    ] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(help="--figures: a name for each run, in order. By default, its method.")
+    ] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="--figures: an image of the dataset for the heat maps; repeat for more.")
+    ] = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Score two models on the images that neither was trained on.
+    """Score two models on the images that neither was trained on, or draw several side by side.
 
     \b
     dgcli compare runs/second runs/first
+    dgcli compare runs/erm runs/coral runs/ridg --figures figures
     """
-    from dgcli.inference.compare import compare
+    runs = [run, *(other or ())]
+    if figures is None:
+        if label or image:
+            raise UserError(f"{'--label' if label else '--image'} is for the figures. Add --figures FOLDER.")
+        if len(runs) != 2:
+            raise UserError(
+                f"Scores compare two runs, not {len(runs)}. Give two, or add --figures FOLDER to draw them."
+            )
+        from dgcli.inference.compare import compare
 
-    result = compare(run, other, dataset=dataset, domains=domain or (), device=device)
+        _print_scores(compare(run, runs[1], dataset=dataset, domains=domain or (), device=device), as_json)
+        return
+    if dataset:
+        raise UserError("--figures draws the runs' own dataset. Leave out --dataset.")
+    from dgcli.explain.side_by_side import draw_side_by_side
+
+    drawn = draw_side_by_side(
+        runs, figures, labels=label or (), domains=domain or (), images=image or (), device=device
+    )
+    if as_json:
+        print_json(drawn)
+    else:
+        print_table(["Label", "Run"], drawn["runs"].items(), f"Side by side on {drawn['dataset']}")
+        print_line("\n".join(drawn["files"]))
+
+
+def _print_scores(result: "Comparison", as_json: bool) -> None:
     if as_json:
         print_json(result)
         return

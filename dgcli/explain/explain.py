@@ -22,6 +22,7 @@ from dgcli.dataset.splits import Splits, joined
 from dgcli.explain import figures, gallery, generator, quality
 from dgcli.explain.descriptions import describe, examine
 from dgcli.explain.narrator import Narration, Narrator, Writer
+from dgcli.explain.plot_files import file_names
 from dgcli.explain.results import Description, Explanation, Locations, Quality, Summary
 from dgcli.explain.subjects import Subjects, evenly, from_dataset, from_files
 from dgcli.inference.images import image_files
@@ -31,9 +32,10 @@ from dgcli.runs.records import EXPLANATION_FORMAT
 
 _MOST_TRAINING_IMAGES = 8000
 _TSNE_POINTS = 600
+_TSNE_INCHES = 4
 _SAMPLES = 6
 _PAGES = ("gallery.html", "captions.json")
-_FIGURES_AND_SUMMARY = ("tsne.png", "centres.png", "summary.json")
+_FIGURES_AND_SUMMARY = (*file_names("tsne", "centres"), "summary.json")
 
 
 @restoring_torch_state()
@@ -212,17 +214,19 @@ class _Explanation:
             for group in groups
             for row in evenly(len(group.paths), _TSNE_POINTS // (1 + (group is subjects)))
         ]
-        if len(rows) > 3:
-            figures.draw_tsne(
-                folder / "tsne.png",
-                np.stack([group.features[row].numpy() for group, row in rows]),
-                self.model.network.class_weights.detach().cpu().numpy(),
+        if len(rows) >= figures.FEWEST_POINTS:
+            features = np.stack([group.features[row].numpy() for group, row in rows])
+            weights = self.model.network.class_weights.detach().cpu().numpy()
+            shown = figures.Shown(
+                [group.names[row] for group, row in rows],
                 [self.model.spec.classes[group.labels[row]] for group, row in rows if group.labels is not None],
                 [group.domains[row] for group, row in rows if group.domains],
             )
+            panels = {"Features": features, "Rationales": figures.rationale_coordinates(features, weights)}
+            figures.draw_tsne(folder / "tsne", panels, shown, _TSNE_INCHES)
             drawn["t-SNE of training images and of those explained above."] = folder / "tsne.png"
         if log := self.model.run.log():
-            figures.draw_centres(folder / "centres.png", log)
+            figures.draw_centres(folder / "centres", {self.model.run.record.algorithm_label: log})
             drawn["Mean squared distance to the class's centre, on validation images, over training."] = (
                 folder / "centres.png"
             )

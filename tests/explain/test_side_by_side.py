@@ -1,0 +1,92 @@
+import csv
+import shutil
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from dgcli.explain import figures
+from dgcli.explain.heatmaps import GradCam
+from dgcli.explain.subjects import from_files
+from dgcli.inference.model import TrainedModel
+from dgcli.runs.folder import RunFolder
+from tests.support.cli import dgcli
+from tests.support.toy import FINE_TUNE, toy_dataset
+
+ODD = "=_$x^$"
+
+
+def train(name, *flags):
+    dgcli("train", *FINE_TUNE, "--steps", 3, "--set", "eval_every=2", "--out", name, *flags)
+
+
+def by_first_column(path):
+    groups = defaultdict(list)
+    for row in csv.DictReader(Path(path).read_text(encoding="utf-8").splitlines()):
+        groups[next(iter(row.values()))].append(row)
+    return groups
+
+
+def test_runs_are_drawn_on_the_same_images_with_their_own_numbers():
+    dataset = toy_dataset(per_class=5, domains=2)
+    train("a"), train("b", "--trial", 1, "--set", "augmentation=resize")
+    chosen = ["dim/red/01.png", "dim/blue/00.png"]
+    images = ("--image", chosen[0], "--image", Path("toy-images", chosen[1]))
+    drawn = dgcli("compare", "a", "b", "--figures", "out", *images, "--json").json
+    assert drawn["runs"] == {"ERM (trial=0)": "a", "ERM (augmentation=resize, trial=1)": "b"}
+    assert (drawn["images"], len(drawn["files"])) == (chosen, 12)
+    for file in Path("out").glob("*.pdf"):
+        assert file.read_bytes().startswith(b"%PDF") and b"/Type3" not in file.read_bytes()
+
+    points, curves, heat = (by_first_column(f"out/{n}.csv") for n in ("tsne-rationales", "centre-curves", "heat-maps"))
+    first, second = ([row["path"] for row in rows] for rows in points.values())
+    assert first == second and len(first) == drawn["points"]
+    assert points != by_first_column("out/tsne-features.csv")
+    for label, folder in drawn["runs"].items():
+        model = TrainedModel(RunFolder(Path(folder)), "cpu")
+        splits = model.own_data()[1]
+        assert {*first} <= {dataset.samples.path[i] for i in (*splits.train["dark"], *splits.test["dim"])}
+        assert [float(row["logit"]) for row in curves[label]] == [line.centres["logit"] for line in model.run.log()]
+        pixels = from_files(model, [dataset.root / chosen[0]]).pixels([0])
+        expected = GradCam(model.predictor)(pixels, torch.tensor([dataset.classes.index("red")]))
+        values = [float(row["heat"]) for row in heat[label] if row["path"] == chosen[0]]
+        np.testing.assert_allclose(values, torch.nn.functional.adaptive_avg_pool2d(expected, 28).flatten(), atol=1e-3)
+    cropped, whole = (min(float(row["x"]) for row in rows) for rows in heat.values())
+    assert whole < 0.02 and cropped > 0.05
+
+
+def test_runs_that_cannot_be_compared_are_refused_and_no_file_is_lost():
+    toy_dataset(per_class=5, domains=2)
+    train("a"), train("reversed", "--target", "dark")
+    toy_dataset("other", per_class=5, domains=2, seed=1)
+    train("elsewhere")
+    shutil.copytree("a", "unfinished", ignore=shutil.ignore_patterns("result.json"))
+    mistakes = {
+        ("a", "reversed"): "dark -> dim, and reversed is dim -> dark",
+        ("a", "elsewhere"): "trained on toy, and elsewhere on other",
+        ("a", "./a"): "given twice",
+        ("a", "unfinished"): "unfinished is unfinished",
+        ("a", "--label", "x", "--label", "y"): "each of 1 run",
+        ("a", "--image", "other-images/dim/red/00.png"): "not an image of toy",
+        ("a", "--domain", "dark"): "Add a held-out domain",
+        ("a", "--dataset", "other"): "Leave out --dataset",
+    }
+    for words, message in mistakes.items():
+        assert message in dgcli("compare", *words, "--figures", "out", status=2).err
+    assert "--figures FOLDER" in dgcli("compare", "a", "reversed", "elsewhere", status=2).err
+    assert not Path("out").exists()
+    Path("heat-maps.csv").write_text("mine", encoding="utf-8")
+    assert "another --figures" in dgcli("compare", "a", "--figures", ".", status=2).err
+    assert Path("heat-maps.csv").read_text(encoding="utf-8") == "mine"
+
+
+@pytest.mark.parametrize("values", [np.ones((2, 2), np.float32), None])
+def test_users_names_stay_text(values):
+    shown, maps = figures.Shown([ODD], [ODD], [ODD]), {ODD: [figures.HeatMap(values, (0, 0, 1, 1), ODD)]}
+    figures.draw_heat_maps(Path("plot"), [Image.new("RGB", (9, 5))], shown, maps)
+    ((label, rows),) = by_first_column("plot.csv").items()
+    assert label == rows[0]["class"] == f"'{ODD}"
+    assert [row["heat"] for row in rows] == ([""] if values is None else ["1.0"] * 4)
