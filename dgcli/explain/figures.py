@@ -111,9 +111,13 @@ def draw_centres(stem: Path, logs: Mapping[str, Sequence[LogLine]]) -> None:
                 steps, distances = [line.step for line in log], [line.centres[kind] for line in log]
                 (curves[label],) = axes.plot(steps, distances, markersize=3, **_look(number, len(logs)))
             values = [line.centres[kind] for log in logs.values() for line in log]
-            wide = 0 < min(values) * _LINEAR_RANGE < max(values) < math.inf
+            if 0 < min(values) * _LINEAR_RANGE < max(values) < math.inf:
+                axes.set_yscale("log")
+                axes.yaxis.set_major_formatter("{x:g}")  # the usual labels are mathtext, which is off
+                axes.yaxis.set_minor_formatter("")
+            else:
+                axes.set_ylim(0, None)
             axes.set(title=f"{kind.capitalize()} to its class's centre", xlabel="step")
-            axes.set(**{"yscale": "log"} if wide else {"ylim": (0, None)})
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         if len(logs) > 1:
             _legend(axes, curves)

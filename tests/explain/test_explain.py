@@ -88,6 +88,10 @@ def test_the_gallery_works_offline_filters_and_keeps_names_as_text():
     train("--target", "mid", "--target", "light", base=FINE_TUNE)
     done = dgcli("explain", "--json")
     assert "No sentences" in done.err
+    folder = Path(done.json["gallery"]).parent
+    assert all((folder / f"{plot}.pdf").read_bytes().startswith(b"%PDF") for plot in ("tsne", "centres"))
+    assert (folder / "tsne.csv").read_text(encoding="utf-8").count(",light,") == 2 * 24
+    assert (folder / "centres.csv").read_text(encoding="utf-8").startswith("run,step,rationale,feature,logit\nERM,0,")
     wrong = round(done.json["images"] * (1 - done.json["accuracy"]))
     with opened(done.json["gallery"], width=360) as visit:
         page, shown = visit.page, visit.page.locator("article:visible")
