@@ -78,10 +78,11 @@ def draw_tsne(stem: Path, panels: Mapping[str, np.ndarray], shown: Shown, panel_
 
 def _scatter(axes: Axes, points: np.ndarray, names: Sequence[str]) -> dict[str, Artist]:
     kinds, column = sorted(set(names)), np.array(names)
+    x, y = points.T
     axes.set(xticks=[], yticks=[])
     axes.spines[:].set(visible=True, color="0.85")
     return {
-        kind: axes.scatter(*points[column == kind].T, s=12, lw=0, **_look(number, len(kinds)))
+        kind: axes.scatter(x[column == kind], y[column == kind], s=12, lw=0, **_look(number, len(kinds)))
         for number, kind in enumerate(kinds)
     }
 
