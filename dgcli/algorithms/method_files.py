@@ -77,11 +77,11 @@ def files_of(methods: Sequence[type[Algorithm]]) -> dict[type[Algorithm], Method
 
 def _run(path: Path) -> MethodFile:
     module = ModuleType(f"dgcli_method_{digest_of(str(path))[:12]}")
-    module.__file__ = _name_for_errors(path, path)
+    module.__file__ = str(path)
     sources = {file: file.read_bytes() for file in code.files_imported(module.__name__, path)}
-    own = {_name_for_errors(file, path) for file in sources}
+    _SHOWN_AS.update({str(file): file.relative_to(path.parent).as_posix() for file in sources})
     sys.modules[module.__name__] = module
-    with _importing_from(path.parent, own):
+    with _importing_from(path.parent, sources.keys() - {path}):
         exec(compile(sources[path], path, "exec"), vars(module))
         classes = [value for value in vars(module).values() if isinstance(value, type)]
         defined = [c for c in classes if issubclass(c, Algorithm) and c.__module__ == module.__name__]
@@ -91,26 +91,25 @@ def _run(path: Path) -> MethodFile:
     return MethodFile(path, sources, {method.__name__: method for method in methods})
 
 
-def _name_for_errors(file: Path, method_file: Path) -> str:
-    _SHOWN_AS[str(file)] = file.relative_to(method_file.parent).as_posix()
-    return str(file)
-
-
 @contextmanager
-def _importing_from(folder: Path, own: set[str]) -> Iterator[None]:
-    """The user's modules are forgotten afterwards, and leave no bytecode, so that the next load sees an edit."""
-    before, writes_none = set(sys.modules), sys.dont_write_bytecode
-    sys.path.append(str(folder))
-    sys.dont_write_bytecode = True
+def _importing_from(folder: Path, files: set[Path]) -> Iterator[None]:
+    """These very files are imported, whatever else has their names, and are then forgotten with no bytecode left."""
+    tops = {file.relative_to(folder).parts[0].removesuffix(".py") for file in files} - sys.stdlib_module_names
+
+    def taken_out() -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in [*sys.modules] if name.partition(".")[0] in tops}
+
+    namesakes, writes_none = taken_out(), sys.dont_write_bytecode
+    sys.path.insert(0, str(folder))
     sys.path_importer_cache.pop(str(folder), None)
+    sys.dont_write_bytecode = True
     try:
         yield
     finally:
         sys.path.remove(str(folder))
         sys.dont_write_bytecode = writes_none
-        for name in set(sys.modules) - before:
-            if getattr(sys.modules[name], "__dict__", {}).get("__file__") in own:
-                del sys.modules[name]
+        taken_out()
+        sys.modules.update(namesakes)
 
 
 def _complete(method: type[Algorithm], path: Path) -> None:

@@ -2,8 +2,10 @@
 
 import json
 import tomllib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +26,25 @@ from dgcli.runs.folder import RECORD, RunFolder
 from dgcli.runs.identity import changed_since
 from dgcli.runs.records import RUN_FORMAT
 
+
+def _table(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
+    """JSON and YAML would let the last of two equal keys win."""
+    if twice := [key for key, count in Counter(str(key) for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"it gives {twice[0]} twice. Keep one.")
+    return {str(key): value for key, value in pairs}
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Values stay as typed, as on the command line: YAML would read the domains `no` and `015` as false and 13."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        return _table(self.construct_pairs(node, deep=True))
+
+
 _PARSERS: dict[str, Callable[[str], Any]] = {
     ".toml": tomllib.loads,
-    ".json": json.loads,
-    **dict.fromkeys((".yaml", ".yml"), yaml.safe_load),
+    ".json": partial(json.loads, object_pairs_hook=_table),
+    **dict.fromkeys((".yaml", ".yml"), partial(yaml.load, Loader=_TextLoader)),
 }
 _FIELDS = {
     **{name: name for name in asdict(Request())},
@@ -74,15 +91,17 @@ def _from_content(content: dict[str, Any], path: Path) -> Request:
     def put(into: dict[str, Any], key: str, value: Any) -> None:
         if isinstance(value, dict):
             for inner, inner_value in value.items():
-                put(settings, f"{key}.{inner}" if into is settings else str(inner), inner_value)
-        elif into.setdefault(key, value) != value:
+                put(settings, f"{key}.{inner}" if into is settings else inner, inner_value)
+        elif key in into:
             raise UserError(f"{path} gives {key} twice, as {into[key]!r} and {value!r}. Keep one.")
+        else:
+            into[key] = value
 
     for key, value in content.items():
-        field = find(str(key), _FIELDS)
+        field = find(key, _FIELDS)
         if field and isinstance(value, dict) != (_FIELDS[field] == "overrides"):
             raise UserError(f"In {path}: {key} cannot be {value!r}. Only `set` is a table, of settings.")
-        put(fields if field else settings, _FIELDS[field] if field else str(key), value)
+        put(fields if field else settings, _FIELDS[field] if field else key, value)
     for key in {"targets", "sources"} & fields.keys():  # domains can be years or angles
         fields[key] = [str(name) for name in (fields[key] if isinstance(fields[key], list) else [fields[key]])]
     try:

@@ -48,7 +48,9 @@ def penalty(run):
     return open_run(run).log()[-1]["losses"]["shrink.penalty"]
 
 
-def test_an_edit_makes_a_new_run_and_each_run_keeps_its_code():
+def test_an_edit_makes_a_new_run_and_each_run_keeps_its_code(monkeypatch):
+    monkeypatch.syspath_prepend("my c++ ideas")  # as for a script in that folder
+    monkeypatch.setitem(sys.modules, "sizes", stale := object())
     path = list(sys.path)
     first = train().json
     assert train().json == first
@@ -58,7 +60,7 @@ def test_an_edit_makes_a_new_run_and_each_run_keeps_its_code():
     assert Path(first["run"], "code/shrink/sizes.py").read_text(encoding="utf-8") == HELPER
     assert "'./my c++ ideas/method.py'" in first["command"]
     assert sorted(file.name for file in Path("my c++ ideas").iterdir()) == ["method.py", "sizes.py"]
-    assert sys.path == path and "sizes" not in sys.modules
+    assert sys.path == path and sys.modules["sizes"] is stale
 
     Path("my c++ ideas/method.py").unlink()
     dgcli("train", "--config", first["run"], "--out", "again")

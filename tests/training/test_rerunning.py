@@ -76,6 +76,9 @@ def test_a_config_file_gives_the_run_of_the_same_flags_and_flags_win():
         ("c.yaml", "steps: many", "In c.yaml: steps cannot be 'many'"),
         ("c.yaml", "lr: 1\nset: {lr: 2}", "c.yaml gives lr twice"),
         ("c.yaml", "learning_rat: 1", "Unknown setting for erm: 'learning_rat'"),
+        ("c.yaml", "lr: 1\nlr: 2", "gives lr twice"),
+        ("c.json", '{"lr": 1, "lr": 2}', "gives lr twice"),
+        ("c.yaml", "target: 015", "'015'"),
         ("c.ini", "steps=1", "ends in .toml"),
     ],
 )
