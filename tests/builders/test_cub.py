@@ -153,11 +153,12 @@ def test_a_dead_link_under_url_is_named_before_the_photos_are_fetched(files, ser
 
 
 def test_strokes_need_no_weights_and_resume_with_the_same_pictures(files, few_strokes):
-    shutil.copytree(files.weights, "few", ignore=shutil.ignore_patterns("*_E20.pth", "*.png"))
-    command = arguments(files, "--weights", "few", "--classes", 2, "--paint", "strokes")
+    shutil.copytree(files.weights, "few", ignore=shutil.ignore_patterns("style_monet.pth", "*.png"))
+    command = arguments(files, "--weights", "few", "--classes", 2, "--size", 32, "--paint", "strokes")
     assert "same pictures" in dgcli(*command, "--art", "strokes", status=2).err
+    command += ["--art", "wct", "--art-style", files.painting]
     dgcli(*command)
-    assert manifest.load(FOLDER).variant == "rebuilt, 2 classes, Paint by strokes"
+    assert manifest.load(FOLDER).variant == "rebuilt, 2 classes, 32 px, Art by WCT, Paint by strokes"
     whole = images()
     for path in sorted(FOLDER.glob("images/Paint/*/*"))[1::3]:
         path.unlink()

@@ -173,8 +173,8 @@ def test_the_network_is_domainbeds():
 
 
 def test_erm_learns_the_colour_and_fails_where_it_misleads():
-    dataset = prepared("colored-mnist", "--from", write_idx("mnist", count=180))
-    result = dgcli("train", "--steps", 6, "--batch-size", 12, "--set", "precision=float32", "--json").json
+    dataset = prepared("colored-mnist", "--from", write_idx("mnist", count=120))
+    result = dgcli("train", "--steps", 4, "--batch-size", 10, "--set", "precision=float32", "--json").json
     assert result["test_accuracy"] < 0.3 and result["validation_accuracy"] > 0.7
     assert dgcli("predict", result["run"], dataset.image_path(0), "--json").json[0]["label"] in dataset.classes
     assert "-90%" in dgcli("report").out

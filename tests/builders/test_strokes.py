@@ -28,7 +28,8 @@ def test_the_rasteriser_covers_what_a_row_of_discs_does():
     assert min(overlaps) > 0.9
 
 
-def test_golden_bird_is_about_as_far_from_its_photo_as_the_authors_painting():
+def test_golden_bird_is_about_as_far_from_its_photo_as_the_authors_painting(monkeypatch):
+    monkeypatch.setattr(painter, "_CANVAS", 240)  # the size of the figure's birds
     photo, theirs = (
         Image.open(shared(f"golden/cub-dg-figure/bird2_{d}.png")).convert("RGB") for d in ("photo", "paint")
     )
