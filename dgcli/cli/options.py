@@ -12,7 +12,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Preset = Annotated[str | None, typer.Option(help="A named set of settings; see `dgcli list presets`.")]
 Backbone = Annotated[
-    str | None, typer.Option(help="A timm name, open_clip:MODEL/TAG, hf:REPO, tiny-cnn, or a local file or folder.")
+    str | None, typer.Option(help="A timm name, open_clip:MODEL/TAG, hf:REPO, tiny-cnn, mnist-cnn, or a path.")
 ]
 Frozen = Annotated[
     bool | None, typer.Option("--frozen/--no-frozen", help="Train on cached features of a frozen backbone.")

@@ -11,7 +11,9 @@ AUTO = "auto"
 
 @dataclass(frozen=True)
 class Settings:
-    backbone: str = hparam("resnet50.tv_in1k", "A timm name, open_clip:MODEL/TAG, hf:REPO, tiny-cnn, a path, or auto.")
+    backbone: str = hparam(
+        "resnet50.tv_in1k", "A timm name, open_clip:MODEL/TAG, hf:REPO, tiny-cnn, mnist-cnn, a path, or auto."
+    )
     pretrained: bool = hparam(True, "Start from the backbone's published weights.")
     frozen: bool = hparam(False, "Train an adapter and the head on cached features.")
     image_size: int = hparam(224, "Side of the network's input, in pixels.", ge=8, le=4096)

@@ -67,8 +67,12 @@ class ImageInputs:
         self._pool = ThreadPoolExecutor(workers) if workers > 1 else None
 
     def load(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> Tensor:
-        draws = TransformDraws(self.preprocessing, len(indices), rng)
-        return finish(self.cropped(indices, draws), draws, self.preprocessing)
+        return self.load_rows(indices, rng, slice(None))
+
+    def load_rows(self, indices: np.ndarray, rng: np.random.Generator | None, rows: slice) -> Tensor:
+        """Those rows of what `load` gives, with no work on the others."""
+        draws = TransformDraws(self.preprocessing, len(indices), rng)[rows]
+        return finish(self.cropped(indices[rows], draws), draws, self.preprocessing)
 
     def cropped(self, indices: np.ndarray, draws: TransformDraws) -> Tensor:
         return self._crop_each(self._open, indices, draws)

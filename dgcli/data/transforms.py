@@ -1,5 +1,6 @@
 """How an image is shown to the network: the random choices of augmentation, apart from any pixels."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Literal
@@ -67,6 +68,12 @@ class TransformDraws:
         if self.transform == "domainbed":
             factors = rng.uniform(-_JITTER, _JITTER, (count, 4)) + np.array([1, 1, 1, 0])
             self.colours = Colours(factors, rng.random((count, 4)).argsort(1), rng.random(count) < _GREY_SHARE)
+
+    def __getitem__(self, rows: slice) -> "TransformDraws":
+        some = copy.copy(self)
+        some.flip, some.turns, some._uniform = self.flip[rows], self.turns[rows], self._uniform and self._uniform[rows]
+        some.colours = self.colours and Colours(*(values[rows] for values in vars(self.colours).values()))
+        return some
 
     @property
     def cuts_first(self) -> bool:

@@ -26,10 +26,12 @@ from dgcli.training.launch import Launch
 from dgcli.training.listeners import JsonLinesLog, Listener, ProgressBar, StepCallback
 from dgcli.training.loop import Diverged, Loop, UnfitBatch
 from dgcli.training.new_source import estimate_for_new_source
+from dgcli.training.pieces import advising_on_memory
 from dgcli.training.results import Selection, conclude, reading_images
 from dgcli.training.second_pass import SecondPass, trained_on_validation
 from dgcli.training.setup import TrainingSetup
 from dgcli.training.trackers import tracking
+from dgcli.training.validation import Validator
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def execute(request: Request, launch: Launch, device: torch.device, group: Group
                     group.from_leader(Start.of(setup), patiently=True)
                 setup.divide(group, launch.piece_size)
                 _begin(setup, run, launch, resumes)
-                with setup.explaining_memory_errors():
+                with advising_on_memory(recipe, setup.learner, setup.batch_size):
                     _train(setup, run, launch)
         run.drop_checkpoints()
     if isinstance(result := run.result(), Failure):
@@ -180,6 +182,15 @@ def _fit_and_score(
     if setup.frozen:
         setup.frozen.share(run.backbone_file)
     network, seconds = loop.setup.network, loop.elapsed()
-    result = conclude(run, network, setup.spec, loop.validator, setup.splits, selection, seconds, warnings)
+    result = conclude(
+        run,
+        network,
+        setup.spec,
+        Validator(setup.dataset, loop.setup.inputs),
+        setup.splits,
+        selection,
+        seconds,
+        warnings,
+    )
     estimate = estimate_for_new_source(setup)
     return result.model_copy(update={**used, **({"new_source": estimate} if estimate else {})})

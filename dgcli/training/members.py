@@ -19,6 +19,7 @@ from dgcli.runs.public import TrainResult
 from dgcli.training.execute import Start, execute, fit
 from dgcli.training.launch import Launch
 from dgcli.training.loop import Diverged
+from dgcli.training.pieces import advising_on_memory
 from dgcli.training.setup import TrainingSetup
 
 
@@ -44,7 +45,8 @@ def _follow(request: Request, launch: Launch, device: torch.device, group: Group
             f"Process {group.rank + 1} does not have the same {' and '.join(differing)} as the first. Give every node "
             "the same files, and the same version of dgcli."
         )
-    with suppress(Diverged), setup.explaining_memory_errors():  # the leader sees the same losses, and records it
+    # If the run diverges, the leader sees the same losses and records it.
+    with suppress(Diverged), advising_on_memory(recipe, setup.learner, setup.batch_size):
         setup.divide(group, launch.piece_size)
         fit(setup, RunFolder(Path()), [], [])
 

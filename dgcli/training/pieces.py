@@ -1,5 +1,9 @@
 """Whether a batch can be divided exactly, and how many images fit the backbone at once."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -7,7 +11,9 @@ from dgcli.algorithms.learner import Learner
 from dgcli.config.recipe import Recipe
 from dgcli.core import devices
 from dgcli.core.errors import UserError
+from dgcli.core.group import Group
 from dgcli.core.log import say
+from dgcli.models.divider import draws_at_random
 from dgcli.models.network import Network
 
 _WORKSPACE = 1.3
@@ -28,12 +34,36 @@ class PieceTooLarge(devices.OutOfMemory):
         return self.args[0]
 
 
+def divide_batches(
+    recipe: Recipe, learner: Learner, batch_size: int, group: Group | None, piece_size: int | None
+) -> list[str]:
+    """Set the learner up for the group and for this device's memory. Gives warnings for the run's result."""
+    if group:
+        _check_sharing(recipe, learner.network, batch_size, group.size)
+        say(f"{group.size} processes share each batch of {batch_size} images.")
+    images, asked = _own_images(batch_size, group), recipe.execution.piece_size if piece_size is None else piece_size
+    size = _choose_piece_size(recipe, learner, images, asked)
+    if group:
+        in_pieces, negated_smallest = group.largest(size, -(size or images))
+        size = -negated_smallest if in_pieces else 0
+    if size:
+        say(f"The backbone takes {images} images in pieces of {size}, which gives the same gradient.")
+    learner.divide(group, size)
+    if (group or size) and draws_at_random(learner.network.featurizer):
+        return [f"{recipe.settings.backbone} has dropout inside, whose draws depend on piece_size and --devices."]
+    return []
+
+
+def _own_images(batch_size: int, group: Group | None) -> int:
+    return math.ceil(batch_size / (group.size if group else 1))
+
+
 def _hooks_whole_batch(recipe: Recipe) -> str | None:
     labels = (method.label for method, needs in recipe.needs if needs.inner_layers and not method.probes_pieces)
     return next((f"{label} reaches into inner layers for the whole batch at once." for label in labels), None)
 
 
-def check_sharing(recipe: Recipe, network: Network, images: int, processes: int) -> None:
+def _check_sharing(recipe: Recipe, network: Network, images: int, processes: int) -> None:
     if hooked := _hooks_whole_batch(recipe):
         raise UserError(f"{hooked} Train it on one device.")
     if images < processes:
@@ -45,7 +75,7 @@ def check_sharing(recipe: Recipe, network: Network, images: int, processes: int)
         )
 
 
-def obstacle(recipe: Recipe, network: Network) -> str | None:
+def _obstacle(recipe: Recipe, network: Network) -> str | None:
     """Why pieces would not give the whole batch's gradient, with what saves memory in their place."""
     if recipe.settings.frozen:
         return "A frozen backbone's features are cached, and need no pieces. Lower --batch-size."
@@ -64,10 +94,10 @@ def obstacle(recipe: Recipe, network: Network) -> str | None:
     )
 
 
-def choose_piece_size(recipe: Recipe, learner: Learner, images: int, asked: int | None) -> int:
+def _choose_piece_size(recipe: Recipe, learner: Learner, images: int, asked: int | None) -> int:
     """For `images` in a step on this device. 0 is all of them at once."""
     network = learner.network
-    if reason := obstacle(recipe, network):
+    if reason := _obstacle(recipe, network):
         if asked:
             raise UserError(f"piece_size={asked} cannot apply to this run. {reason}")
         return 0
@@ -80,7 +110,7 @@ def choose_piece_size(recipe: Recipe, learner: Learner, images: int, asked: int 
     each = _WORKSPACE * _kept_for_backward(network, trial)
     if images * each <= room:
         return 0
-    size = -(-images // -(-images // max(int(room / each), 1)))  # equal pieces, so that cuDNN tunes one shape
+    size = math.ceil(images / math.ceil(images / max(int(room / each), 1)))  # as equal as they can be
     say(
         f"A step needs about {images * each / 2**30:.1f} GiB at once, and {learner.device} has {free / 2**30:.1f} free."
     )
@@ -111,9 +141,19 @@ def _kept_for_backward(network: Network, images: Tensor) -> int:
     return kept(2) - kept(1)
 
 
-def out_of_memory(recipe: Recipe, learner: Learner, images: int) -> devices.OutOfMemory:
+@contextmanager
+def advising_on_memory(recipe: Recipe, learner: Learner, batch_size: int) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not devices.is_out_of_memory(error):
+            raise
+        raise _out_of_memory(recipe, learner, _own_images(batch_size, learner.divider.group)) from None
+
+
+def _out_of_memory(recipe: Recipe, learner: Learner, images: int) -> devices.OutOfMemory:
     start, size = f"{learner.device} ran out of memory", learner.divider.piece_size
-    if reason := obstacle(recipe, learner.network):
+    if reason := _obstacle(recipe, learner.network):
         return devices.OutOfMemory(f"{start}. {reason}")
     if recipe.execution.piece_size == 0:
         return devices.OutOfMemory(f"{start}. Leave out piece_size=0, and the batch goes through in pieces.")

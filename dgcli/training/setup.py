@@ -1,9 +1,8 @@
 """Everything that one run trains with: its data, network and learner."""
 
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from dgcli.algorithms.draws import Draws
 from dgcli.algorithms.learner import Learner
 from dgcli.algorithms.sources import Sources
 from dgcli.config.recipe import Recipe
-from dgcli.core.devices import is_out_of_memory, seed_torch
+from dgcli.core.devices import seed_torch
 from dgcli.core.errors import UserError
 from dgcli.core.group import Group
 from dgcli.core.log import say
@@ -31,15 +30,15 @@ from dgcli.models.backbone_names import backbone_parts
 from dgcli.models.backbones import load_backbone
 from dgcli.models.backbones.base import Backbone, BackboneSpec
 from dgcli.models.class_names import ZERO_SHOT_SCALE, name_directions
-from dgcli.models.divider import draws_at_random
 from dgcli.models.frozen import FrozenBackbone
 from dgcli.models.network import Adapter, Architecture, Network
 from dgcli.models.saved import ModelSpec, make_featurizer
 from dgcli.models.tensors import digest_weights
 from dgcli.runs.records import Pilot
 from dgcli.training.linear_head import starting_head
-from dgcli.training.pieces import check_sharing, choose_piece_size, out_of_memory
+from dgcli.training.pieces import divide_batches
 from dgcli.training.pilot import describe, run_pilot
+from dgcli.training.shared_inputs import SharedInputs
 
 _STANDARDIZING_SAMPLE = 20_000
 
@@ -90,38 +89,16 @@ class TrainingSetup:
 
     def divide(self, group: Group | None, piece_size: int | None = None) -> None:
         """Share each batch among the group, and cut it to this device's memory. `piece_size` overrules the recipe's."""
-        recipe, self.group = self.recipe, group
+        self.group, self._own_inputs = group, (self.training_inputs, self.inputs)
+        self.warnings = divide_batches(self.recipe, self.learner, self.batch_size, group, piece_size)
         if group:
-            check_sharing(recipe, self.network, self.batch_size, group.size)
-            say(f"{group.size} processes share each batch of {self.batch_size} images.")
-        asked = recipe.execution.piece_size if piece_size is None else piece_size
-        size = choose_piece_size(recipe, self.learner, self._own_images, asked)
-        if group:  # the smallest that any needs
-            size = -group.largest(-(size or sys.maxsize))[0] % sys.maxsize
-        if size:
-            say(f"The backbone takes {self._own_images} images in pieces of {size}, which gives the same gradient.")
-        if (group or size) and draws_at_random(self.network.featurizer):
-            self.warnings = [
-                f"{self.spec.backbone.name} has dropout inside, whose random draws depend on piece_size and --devices."
-            ]
-        self.learner.divide(group, size)
+            self.training_inputs, self.inputs = (
+                SharedInputs(cast(ImageInputs, own), group) for own in self._own_inputs
+            )
 
     def leave_group(self) -> None:
-        self.group = None
+        self.group, (self.training_inputs, self.inputs) = None, self._own_inputs
         self.learner.divide(None, self.learner.divider.piece_size)
-
-    @property
-    def _own_images(self) -> int:
-        return -(-self.batch_size // (self.group.size if self.group else 1))
-
-    @contextmanager
-    def explaining_memory_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise out_of_memory(self.recipe, self.learner, self._own_images) from None
 
     def _seed_new_layers(self, part: str) -> None:
         # Once per part, since loading a pretrained model draws numbers and finding it in a cache does not.
@@ -248,27 +225,35 @@ class TrainingSetup:
                 network.class_weights[:], network.classifier.bias[:] = starting_head(adapter, features, labels, names)
 
     def batch(self, step: int) -> Batch:
+        return self._completed(self._loaded(step))
+
+    def _completed(self, batch: Batch) -> Batch:
+        inputs = self.training_inputs
+        return replace(batch, x=inputs.exchanged(batch.x, len(batch.y))) if isinstance(inputs, SharedInputs) else batch
+
+    def _loaded(self, step: int) -> Batch:
+        """On several devices, with this process's share of the images."""
         seed, choice = self.recipe.seed, self.sampler(step)
         indices = choice.indices
         for method in self.learner.methods:
             indices = method.choose(indices, Draws(seed, step, "choose"))
         indices = indices.flatten()
         augmented = self.recipe.hparams["data_augmentation"] and not self.frozen
-        x = self.training_inputs.load(
-            self._dataset_rows[indices], seeded_rng(seed, "augment", step) if augmented else None
-        )
+        inputs = self.training_inputs
+        load = inputs.load_share if isinstance(inputs, SharedInputs) else inputs.load
+        x = load(self._dataset_rows[indices], seeded_rng(seed, "augment", step) if augmented else None)
         labels = self.sources.labels[indices]
         return Batch(x, upload(labels, self.device), labels, indices, choice.domains, Draws(seed, step))
 
     def batches(self, steps: range, *, ahead: bool | None = None) -> Iterator[Batch]:
         """A GPU is fed from another thread. On a CPU, that thread would only take cores from training."""
         if self.device.type == "cuda" and not self.frozen if ahead is None else ahead:
-            return in_threads(self._batch_from_thread, steps, 1)
+            return map(self._completed, in_threads(self._batch_from_thread, steps, 1))
         return map(self.batch, steps)
 
     def _batch_from_thread(self, step: int) -> Batch:
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):  # the current GPU is set per thread
-            return self.batch(step)
+            return self._loaded(step)
 
     def training_images(self, count: int) -> Iterable[Tensor]:
         return (batch.x for batch in self.batches(range(min(count, self.recipe.settings.steps))))

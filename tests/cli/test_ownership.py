@@ -69,7 +69,8 @@ def test_explain_leaves_the_users_files_and_replaces_its_own(run):
     mine = write(Path("out/.film.2024.partial"), "mine")
     for _ in range(2):
         dgcli("explain", "--out", "out", "--cards", 1)
-    Path("out", LEDGER).unlink()  # as the first release left it
+    for newer in (Path("out", LEDGER), *Path("out").glob("*.pdf"), *Path("out").glob("*.csv")):
+        newer.unlink()  # as the first release left it
     dgcli("explain", "--out", "out", "--cards", 1)
     assert mine.exists()
 

@@ -18,7 +18,7 @@ from tests.support.toy import FINE_TUNE, FROZEN, toy_dataset
 
 # SGD, since Adam would magnify the rounding in which sums over one device and over two differ.
 RUN = ("train", "--algo", "coral", *FINE_TUNE, "--set", "optimizer=sgd", "--set", "eval_every=10", "--steps", 40)
-ON_CPU = (*RUN, "--device", "cpu", "--json")
+ON_CPU = (*RUN, "--set", "augmentation=domainbed", "--device", "cpu", "--json")
 KILLS = int(os.environ.get("DGCLI_TEST_KILLS", 0))
 
 
