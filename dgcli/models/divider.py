@@ -7,7 +7,7 @@ one large device would.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
@@ -40,6 +40,20 @@ def draws_at_random(featurizer: nn.Module) -> bool:
     )
 
 
+class _StatisticsKept:
+    """Around a pass that is repeated, which batch norm must not count again."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __enter__(self) -> None:
+        self.before = [buffer.clone() for buffer in self.module.buffers()]
+
+    def __exit__(self, *_: object) -> None:
+        for buffer, before in zip(self.module.buffers(), self.before, strict=True):
+            buffer.data.copy_(before)
+
+
 class Divider:
     def __init__(self) -> None:
         self.group: Group | None = None
@@ -57,6 +71,13 @@ class Divider:
             yield
         finally:
             self._probes.pop()
+
+    def with_context(self, network: Network, images: Tensor) -> Tensor:
+        """ARM's context network normalizes its whole batch, so it has no pieces; but it need not keep activations."""
+        if network.context is None or not self.piece_size:
+            return network.with_context(images)
+        contexts = nullcontext(), _StatisticsKept(network.context)
+        return checkpoint(network.with_context, images, use_reentrant=False, context_fn=lambda: contexts)
 
     def features(self, network: Network, inputs: Tensor, probes: Sequence[Probe] | None = None) -> Tensor:
         probes, count = [*(self._probes if probes is None else probes)], len(inputs)

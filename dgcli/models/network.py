@@ -129,7 +129,7 @@ class Network(nn.Module):
             return self.features(torch.cat([inputs, inputs]))[:1]
         with self._batch_statistics() if adapting else nullcontext():
             with autocast(inputs.device, self.precision):
-                inputs = self.with_context(inputs)
+                inputs = self.divider.with_context(self, inputs) if self.divider else self.with_context(inputs)
             features = self.divider.features(self, inputs) if self.divider else self.featurize(inputs)
         if self.architecture.unit_features and self.architecture.members == 1:
             features = F.normalize(features)

@@ -2,9 +2,9 @@
 
 import importlib.util
 import os
-import secrets
 import shlex
 import sys
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -27,6 +27,10 @@ class Tracker(Listener, ABC):
         self.run, self.folder = run, run.path / self.name
         self.is_open = self.has_started = False
 
+    @property
+    @abstractmethod
+    def knows_the_run(self) -> bool: ...
+
     @abstractmethod
     def open(self, done: int) -> None: ...
 
@@ -37,7 +41,7 @@ class Tracker(Listener, ABC):
     def close(self) -> None: ...
 
     def on_start(self, done: int, steps: int, log: Sequence[LogLine]) -> None:
-        joins_late = not self.folder.exists()
+        joins_late = not self.knows_the_run
         self.is_open = self.has_started = True
         self._guarded(self.open, done)
         for line in log if joins_late else []:
@@ -59,7 +63,7 @@ class Tracker(Listener, ABC):
 
     def finish(self) -> None:
         """After the result is on the disk, since a tracker can take long to close."""
-        if not self.folder.exists() and not self.has_started and self.run.result():
+        if not self.knows_the_run and not self.has_started and self.run.result():
             self.on_start(0, 0, self.run.log())
         if self.is_open and isinstance(result := self.run.result(), Result):
             scores = {name: scores["accuracy"] for name, scores in result.test.items()}
@@ -72,7 +76,7 @@ class Tracker(Listener, ABC):
                 action(*arguments)
             except Exception as error:
                 self.is_open = False
-                warn(f"--log {self.name} failed, and the run continues without it: {' '.join(str(error).split())}")
+                warn(f"--log {self.name} failed, and the run continues without it: {textwrap.shorten(str(error), 300)}")
                 with suppress(Exception):
                     self.close()
 
@@ -83,6 +87,10 @@ def _under(section: str, values: Mapping[str, float]) -> dict[str, float]:
 
 class TensorBoard(Tracker):
     name = "tensorboard"
+
+    @property
+    def knows_the_run(self) -> bool:
+        return any(self.folder.glob("events.*"))
 
     def open(self, done: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
@@ -103,16 +111,18 @@ class WeightsAndBiases(Tracker):
     name = "wandb"
     _STEP = "step"
 
+    @property
+    def knows_the_run(self) -> bool:
+        return (self.folder / "id").exists()
+
     def open(self, done: int) -> None:
         import wandb
 
         record, id_file = self.run.record, self.folder / "id"
-        if not id_file.exists():
-            write_text(id_file, secrets.token_hex(8))
         about = record.model_dump(include={"algorithm", "preset", "sources", "targets", "trial", "draw", "seed"})
         self.tracked = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "dgcli"),
-            id=id_file.read_text(encoding="utf-8"),
+            id=id_file.read_text(encoding="utf-8") if self.knows_the_run else None,
             name=os.path.relpath(self.run.path),
             dir=self.run.path,
             config={"dataset": record.dataset["name"], **about, **record.settings, **record.hparams},
@@ -120,6 +130,7 @@ class WeightsAndBiases(Tracker):
             reinit="create_new",
             settings=wandb.Settings(console="off", quiet=True),
         )
+        write_text(id_file, self.tracked.id)
         # An axis of our own, since W&B's refuses the steps that a resumed run repeats.
         self.tracked.define_metric("*", step_metric=self._STEP)
 
