@@ -2,17 +2,22 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-import psutil
 import torch
 
+from dgcli.core import cgroups
 from dgcli.core.errors import DgcliError, UserError
+from dgcli.core.process import available_memory, thread_limit
+
+
+def usable_gpus() -> list[str]:
+    """`device_count` alone also counts GPUs that cannot start, as under an old driver."""
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
 
 
 def find_device(name: str) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
-    present = [*gpus, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
+    present = [*usable_gpus(), *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
     chosen = {"auto": present[0], "cuda": "cuda:0"}.get(name.lower(), name.lower())
     if chosen not in present:
         raise UserError(
@@ -30,14 +35,18 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 @contextmanager
-def one_core_per_call() -> Iterator[None]:
-    """Cores that each take whole images never wait for one another, and their number changes no result."""
+def _threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
-    torch.set_num_threads(1)
+    torch.set_num_threads(count)
     try:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def one_core_per_call() -> AbstractContextManager[None]:
+    """Cores that each take whole images never wait for one another, and their number changes no result."""
+    return _threads(1)
 
 
 def choose_device(name: str) -> torch.device:
@@ -52,6 +61,12 @@ def fastest_precision(device: torch.device) -> str:
     if has_bfloat16(device):
         return "bfloat16"
     return "float16" if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 7 else "float32"
+
+
+def has_precision(device: torch.device, precision: str) -> bool:
+    """In hardware. A GPU with bfloat16 has float16 too."""
+    fastest = fastest_precision(device)
+    return precision in ("float32", fastest) or (device.type, precision, fastest) == ("cuda", "float16", "bfloat16")
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
@@ -72,7 +87,16 @@ def release_memory(device: torch.device) -> None:
 
 
 def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    """The bytes that new tensors can take, which include what PyTorch has cached for them."""
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        # The share is below 1 after `torch.cuda.set_per_process_memory_fraction`.
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device.index))
+        return max(min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device), 0)
+    if device.type == "mps":  # it shares the machine's memory, and macOS recommends only a part of that
+        allowed = min(available_memory() + torch.mps.driver_allocated_memory(), torch.mps.recommended_max_memory())
+        return max(allowed - torch.mps.current_allocated_memory(), 0)
+    return available_memory()
 
 
 def describe(device: torch.device) -> str:
@@ -87,6 +111,14 @@ def seed_torch(seed: int, device: torch.device) -> None:
 
 
 @contextmanager
+def _within_core_limit() -> Iterator[None]:
+    """torch starts a thread for each of the machine's cores, and in a container they would queue for its few."""
+    before, limit = torch.get_num_threads(), cgroups.core_limit()
+    with _threads(limit) if limit and limit < before and not thread_limit() else nullcontext():
+        yield
+
+
+@contextmanager
 def restoring_torch_state() -> Iterator[None]:
     """Around a public function, so that its caller finds torch's generators and switches as they were."""
     cuda, benchmark = torch.cuda.is_available(), torch.backends.cudnn.benchmark
@@ -95,6 +127,7 @@ def restoring_torch_state() -> Iterator[None]:
         with (
             torch.random.fork_rng(range(count), device_type=kind),
             torch.cuda.device(torch.cuda.current_device() if cuda else -1),
+            _within_core_limit(),
         ):
             yield
     finally:
@@ -102,7 +135,8 @@ def restoring_torch_state() -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "not enough memory")
+    # cuDNN and cuBLAS allocate for themselves, and MPS refuses one large buffer in words of its own.
+    words = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED", "Invalid buffer size")
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))
 
 
@@ -118,6 +152,6 @@ def explaining_memory_errors() -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise OutOfMemory(
-            "The device ran out of memory. --set activation_checkpointing=true gives the same result in less memory; "
-            "or lower --batch-size or --image-size, or use --frozen."
+            "The device ran out of memory. Close other programs that use it, choose another --device, "
+            "or use a smaller backbone or image size."
         ) from error

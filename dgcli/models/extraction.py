@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dgcli.core.devices import autocast, one_core_per_call
+from dgcli.core.devices import autocast, memory_format, one_core_per_call
 from dgcli.core.errors import DgcliError
 from dgcli.core.files import digest_of
 from dgcli.core.log import warn
@@ -98,7 +98,7 @@ class Extraction:
             with unedited(dataset, rows, digests):
                 batch = images.load(rows)
             if len(rows) < (size := sizes[rows[0]]):
-                batch = batch[torch.arange(size) % len(rows)].contiguous(memory_format=torch.channels_last)
+                batch = batch[torch.arange(size) % len(rows)].contiguous(memory_format=memory_format(self.device))
             features = network(batch)[: len(rows)].cpu().numpy()
             if not np.isfinite(features).all():
                 raise DgcliError(f"{self.spec.name} overflows in {self.precision}. Use --set precision=float32.")

@@ -12,6 +12,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
+from dgcli.core.devices import memory_format
 from dgcli.core.documents import Format
 from dgcli.core.errors import UserError
 from dgcli.core.files import digest_of, locked, remove_partials, replacing
@@ -38,6 +39,8 @@ BACKBONE_FORMAT = Format("dgcli-backbone", 1, "Restore it from a copy, or delete
 _FEWEST_IMAGES = 128
 _SMALLEST_BYTES = 5_000_000
 
+_CPU = torch.device("cpu")
+
 _verified: set[tuple[Path, int, int]] = set()
 
 
@@ -53,7 +56,7 @@ class StoredBackbone:
         except (KeyError, ValueError) as error:
             raise BACKBONE_FORMAT.damaged(file, str(error)) from None
 
-    def load(self) -> Backbone:
+    def load(self, device: torch.device = _CPU) -> Backbone:
         weights, _ = read_weights(self.file, BACKBONE_FORMAT)
         with torch.random.fork_rng([]):
             backbone = rebuild_backbone(self.spec)
@@ -64,7 +67,7 @@ class StoredBackbone:
                 f"{self.file} does not fit this version of {self.spec.library} ({str(error)[:200]}). "
                 "Install the version that wrote it, or for a new run, `dgcli cache --clear backbones`."
             ) from None
-        return backbone.requires_grad_(False).eval().to(memory_format=torch.channels_last)
+        return backbone.requires_grad_(False).eval().to(device, memory_format=memory_format(device))
 
 
 class FrozenBackbone:
@@ -90,7 +93,7 @@ class FrozenBackbone:
 
     @cached_property
     def module(self) -> Backbone:
-        parts = [part.load() for part in self.parts]
+        parts = [part.load(self.device) for part in self.parts]
         return (JoinedBackbone(self.spec.name, parts).eval() if len(parts) > 1 else parts[0]).to(self.device)
 
     def features(
@@ -121,7 +124,8 @@ class FrozenBackbone:
     ) -> Extraction:
         part = self.parts[number]
         own = replace(preprocessing, mean=part.spec.mean, std=part.spec.std)
-        return Extraction(part.spec, part.digest, part.load, dataset, own, self.device, self.precision, workers)
+        load = partial(part.load, self.device)
+        return Extraction(part.spec, part.digest, load, dataset, own, self.device, self.precision, workers)
 
     def _grid_if_finest(self, number: int, size: int) -> PatchGrid | None:
         grids = [PatchGrid(part.load(), torch.zeros(1, 3, size, size)) for part in self.parts]

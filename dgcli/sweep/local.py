@@ -5,18 +5,17 @@ import multiprocessing
 import signal
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from multiprocessing.connection import wait
 from pathlib import Path
 
-import psutil
-
 from dgcli.core.errors import UserError
-from dgcli.core.log import say
-from dgcli.core.process import thread_limit, usable_cores
+from dgcli.core.log import say, warn
+from dgcli.core.process import thread_limit, usable_cores, usable_memory
+from dgcli.sweep.dispatch import FAILURES_IN_A_ROW, Dispatch
+from dgcli.sweep.precision import shared_precision
 from dgcli.sweep.status import Status
 from dgcli.sweep.tasks import Task
 from dgcli.sweep.worker import Slot, serve
@@ -42,13 +41,11 @@ class Local:
     def devices(self) -> list[str]:
         if self.device == "cpu":
             return ["cpu"]
-        import torch
+        from dgcli.core.devices import find_device, usable_gpus
 
-        from dgcli.core.devices import choose_device
-
-        if self.device.lower() in ("auto", "cuda") and (gpus := torch.cuda.device_count()):
-            return [f"cuda:{index}" for index in range(gpus)]
-        return [str(choose_device(self.device))]
+        if self.device.lower() in ("auto", "cuda") and (gpus := usable_gpus()):
+            return gpus
+        return [str(find_device(self.device))]
 
     @property
     def gpu(self) -> bool:
@@ -62,20 +59,34 @@ class Local:
             share = max(cores // len(devices), 1)
             return [Slot(device, min(share, limit or share), min(share, _MOST_LOADERS)) for device in devices]
         if frozen:  # a small head gains nothing from a second thread
-            affordable = max(psutil.virtual_memory().total // _WORKER_BYTES, 1)
+            affordable = max(usable_memory() // _WORKER_BYTES, 1)
             return [Slot("cpu", 1, limit or 0)] * (self.parallel or min(cores, affordable))
         count = self.parallel or 1
         share = min(max(cores // count, 1), limit or cores)
         return [Slot("cpu", share, 0)] * count if count > 1 else [Slot("cpu", None, None)]
 
     def execute(self, folder: Path, tasks: list[Task], status: Status, *, frozen: bool) -> None:
-        slots = self.slots(frozen)[: len(tasks)]
-        say(f"Running {len(slots)} at a time on {', '.join(dict.fromkeys(slot.device for slot in slots))}")
-        pool = _Pool(tasks, status)
+        slots = self.slots(frozen)
+        first = slots[: len(tasks)]
+        say(f"Running {len(first)} at a time on {', '.join(dict.fromkeys(slot.device for slot in first))}")
+        if len(self.devices) > 1:
+            self._propose_precision(folder)
+        pool = _Pool(slots, tasks, status)
         try:
-            pool.run(slots)
+            pool.run()
         finally:
             pool.stop()
+
+    def _propose_precision(self, folder: Path) -> None:
+        """That of the oldest GPU, since a newer one has every precision that it has."""
+        from dgcli.core.devices import fastest_precision, find_device
+
+        fastest = set()
+        for name in self.devices:
+            with contextlib.suppress(UserError, RuntimeError):  # its worker reports a GPU that does not answer
+                fastest.add(fastest_precision(find_device(name)))
+        if len(fastest) > 1:
+            shared_precision(folder, "float32" if "float32" in fastest else "float16")
 
 
 class _Worker:
@@ -84,10 +95,20 @@ class _Worker:
         self.slot = slot
         self.task: Task | None = None
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs, slot))
+        their_stop, self._stop = context.Pipe(duplex=False)
+        self.process = context.Process(target=serve, args=(theirs, their_stop, slot))
         with _ignoring_ctrl_c():
             self.process.start()
         theirs.close()
+        their_stop.close()
+
+    def dismiss(self) -> None:
+        """It saves the place of any task that it has, and exits."""
+        if self.task:
+            with contextlib.suppress(OSError):
+                self._stop.send(None)
+        self.pipe.close()
+        self._stop.close()
 
 
 @contextlib.contextmanager
@@ -104,18 +125,17 @@ def _ignoring_ctrl_c() -> Iterator[None]:
 
 
 class _Pool:
-    def __init__(self, tasks: list[Task], status: Status) -> None:
-        self.waiting = deque((0.0, task) for task in tasks)
-        self.status = status
-        self.workers: list[_Worker] = []
+    def __init__(self, slots: list[Slot], tasks: list[Task], status: Status) -> None:
+        self.slots, self.status = slots, status
+        self.dispatch = Dispatch(tasks, list(dict.fromkeys(slot.device for slot in slots)))
+        self.workers: dict[int, _Worker] = {}
+        """By slot. Each starts with its first task."""
 
-    def run(self, slots: list[Slot]) -> None:
-        for slot in slots:
-            self.workers.append(_Worker(slot))
-        while self.waiting or any(worker.task for worker in self.workers):
+    def run(self) -> None:
+        while self.dispatch.waiting or any(worker.task for worker in self.workers.values()):
             self._hand_out()
             self.status.show()
-            working = [worker for worker in self.workers if worker.task]
+            working = [worker for worker in self.workers.values() if worker.task]
             if not working:
                 time.sleep(_POLL_SECONDS)
                 continue
@@ -127,29 +147,31 @@ class _Pool:
     def stop(self) -> None:
         """Running jobs get time to save their place, unless a second interruption comes."""
         try:
-            for worker in self.workers:
-                if worker.task:
-                    worker.process.terminate()
-                worker.pipe.close()
+            for worker in self.workers.values():
+                worker.dismiss()
             deadline = time.monotonic() + _CHECKPOINT_SECONDS
-            for worker in self.workers:
+            for worker in self.workers.values():
                 worker.process.join(max(deadline - time.monotonic(), 0))
         finally:
-            for worker in self.workers:
+            for worker in self.workers.values():
                 worker.process.kill()
                 worker.process.join()
 
     def _hand_out(self) -> None:
-        for position, worker in enumerate(self.workers):
-            if worker.task or not self.waiting or self.waiting[0][0] > time.monotonic():
+        for position, slot in enumerate(self.slots):
+            worker = self.workers.get(position)
+            if worker and worker.task:
                 continue
-            if not worker.process.is_alive():
-                worker.pipe.close()
-                worker = self.workers[position] = _Worker(worker.slot)
-            _, worker.task = self.waiting.popleft()
-            self.status.start(worker.task, worker.slot.device)
+            if worker and (slot.device not in self.dispatch.devices or not worker.process.is_alive()):
+                worker.dismiss()
+            if not (task := self.dispatch.take(slot.device)):
+                continue
+            if not worker or worker.pipe.closed:
+                worker = self.workers[position] = _Worker(slot)
+            worker.task = task
+            self.status.start(task, slot.device)
             with contextlib.suppress(ConnectionError):  # `_hear` reports a worker that has died
-                worker.pipe.send(worker.task)
+                worker.pipe.send(task)
 
     def _hear(self, worker: _Worker) -> None:
         task = worker.task
@@ -160,16 +182,37 @@ class _Pool:
             kind, details = "died", []
         if kind == "step":
             self.status.step(task, *details)
-        elif kind == "note":
+            return
+        if kind == "note":
             self.status.note(task, *details)
-        elif kind == "busy":
-            worker.task = None
+            return
+        worker.task = None
+        if kind == "busy":
             self.status.note(task, "waiting for the other process that runs it")
-            self.waiting.append((time.monotonic() + _BUSY_SECONDS, task))
+            self.dispatch.put_back(task, _BUSY_SECONDS)
+        elif kind == "retired":
+            worker.dismiss()
+            worker.process.kill()  # it has nothing to save, and a failed GPU can hang its exit
+            self.status.pause(task)
+            self.dispatch.put_back(task)
         else:
-            worker.task = None
-            cause = _death(worker) if kind == "died" else details[0] if details else None
-            self.status.end(task, cause if cause and not task.has_ended() else task.failure())
+            self._judge(task, worker.slot.device, _death(worker) if kind == "died" else next(iter(details), None))
+
+    def _judge(self, task: Task, device: str, cause: str | None) -> None:
+        if task.has_ended():
+            self.status.end(task, task.failure())
+            for other, why in self.dispatch.finished(task, device).items():
+                warn(
+                    f"{other} is set aside, because it failed {FAILURES_IN_A_ROW} jobs in a row that ran elsewhere. "
+                    f"The last said: {why}"
+                )
+        else:
+            self.status.pause(task)
+            self.dispatch.failed(task, device, cause := cause or task.failure() or "It ended without a result.")
+        for lost, why in self.dispatch.hopeless():
+            self.status.end(lost, why)
+        if self.dispatch.retries(task):
+            say(f"{task.name}: failed on {device}, and will be tried on another device. {cause}")
 
 
 def _death(worker: _Worker) -> str:

@@ -9,9 +9,11 @@ from typing import Any
 from dgcli.config.request import Request
 from dgcli.core.errors import DgcliError
 from dgcli.core.files import Busy, digest_of, write_text
+from dgcli.core.log import warn
 from dgcli.core.space import DISK_FULL, describe_full_disk
 from dgcli.runs.folder import RunFolder
 from dgcli.runs.records import Purpose
+from dgcli.sweep.precision import shared_precision
 from dgcli.sweep.pruning import Contest
 
 Progress = Callable[[int, int], None]
@@ -90,8 +92,23 @@ class Task:
             log=self.log,
             devices=devices,
             purpose=self.purpose,
-            earlier_preset=self.earlier_preset,
+            earlier_preset={**self._precision(self.request, device), **self.earlier_preset},
         )
         train_for(self.request, launch)
         if self.contest:
             self.contest.prune()
+
+    def _precision(self, request: Request, device: str) -> dict[str, str]:
+        """In place of `auto`, unless the run has begun and so has its own."""
+        from dgcli.core import devices
+
+        if request.overrides.get("precision", "auto") != "auto" or self.run.record_file.exists():
+            return {}
+        where = devices.find_device(device)
+        precision = shared_precision(self.sweep, own := devices.fastest_precision(where))
+        if precision != own:
+            warn(
+                f"This sweep's jobs all use {precision}, although {own} is the fastest on {devices.describe(where)}. "
+                f"--set precision={own} makes separate runs in that."
+            )
+        return {"precision": precision}

@@ -1,9 +1,11 @@
 """A process that runs one task after another, so that torch, the dataset and its features load once."""
 
+import _thread
 import contextlib
 import io
 import multiprocessing
 import os
+import signal
 import threading
 import time
 from dataclasses import dataclass
@@ -12,9 +14,11 @@ from typing import IO, Any, cast
 
 from rich.text import Text
 
+from dgcli.core.errors import UserError
 from dgcli.core.files import Busy
 from dgcli.core.log import console, keep_to_console
 from dgcli.core.process import keep_freed_memory, stop_as_on_ctrl_c
+from dgcli.sweep.tasks import Task
 
 _PROGRESS_SECONDS = 0.25
 
@@ -29,8 +33,11 @@ class Slot:
     loaders: int | None
 
 
-def serve(pipe: Connection, slot: Slot) -> None:
-    """Answers each task with any number of `step` and `note` messages, then `ended`, `busy` or `unrecorded`."""
+def serve(pipe: Connection, stop: Connection, slot: Slot) -> None:
+    """Answers each task with any number of `step` and `note` messages, then `ended`, `busy`, `unrecorded` or `retired`.
+
+    Any message on `stop` interrupts the task.
+    """
     if slot.threads:
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(slot.threads)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -40,20 +47,60 @@ def serve(pipe: Connection, slot: Slot) -> None:
     keep_freed_memory()
     with contextlib.suppress(KeyboardInterrupt, EOFError, ConnectionError):
         stop_as_on_ctrl_c()
+        threading.Thread(target=_interrupt_when_asked, args=(stop,), daemon=True).start()
         import torch
 
         if slot.threads:
             torch.set_num_threads(slot.threads)
-        while True:
-            task = pipe.recv()
-            try:
-                task.perform(slot.device, slot.loaders, sender.step)
-            except Busy:
-                sender.send("busy")
-            except OSError as error:  # the disk is too full even for the error's own file
-                sender.send("unrecorded", str(error))
-            else:
-                sender.send("ended")
+        _answer(pipe, slot, sender)
+
+
+def _answer(pipe: Connection, slot: Slot, sender: "_Sender") -> None:
+    has_worked = False
+    while True:
+        task = pipe.recv()
+        if not (fault := _device_fault(slot.device)):
+            has_worked = True
+            sender.send(*_perform(task, slot, sender))
+        elif has_worked:  # after some errors, CUDA fails every call until the process ends
+            sender.send("retired")
+            return
+        else:
+            sender.send("unrecorded", fault)
+
+
+def _perform(task: Task, slot: Slot, sender: "_Sender") -> tuple[str, ...]:
+    try:
+        task.perform(slot.device, slot.loaders, sender.step)
+    except Busy:
+        return ("busy",)
+    except OSError as error:  # the disk is too full even for the error's own file
+        return "unrecorded", str(error)
+    return ("ended",)
+
+
+def _device_fault(name: str) -> str | None:
+    """Asked before each task, since a GPU that computes wrongly would end its run as diverged, which is final."""
+    if name == "cpu":
+        return None
+    from dgcli.core.devices import find_device, release_memory
+    from dgcli.core.kernels import kernel_fault
+
+    try:
+        device = find_device(name)
+    except UserError as error:
+        return str(error)
+    with contextlib.suppress(RuntimeError):  # the kernels meet it again
+        release_memory(device)
+    fault = kernel_fault(device)
+    return fault and f"{name} fails a test of its kernels: {fault}. Run `dgcli doctor`."
+
+
+def _interrupt_when_asked(stop: Connection) -> None:
+    """In place of a signal from the parent: on Windows, `terminate` kills at once, and nothing would be saved."""
+    with contextlib.suppress(EOFError, OSError):
+        stop.recv()
+        _thread.interrupt_main(signal.SIGTERM)
 
 
 def _exit_with_parent() -> None:

@@ -3,35 +3,22 @@
 A run is shortened, and its dataset with it, so that it scores as many images per training image as a full PACS run.
 """
 
-import subprocess
-import sys
-import time
-
-import timm  # noqa: F401 (like the baseline's imports, it stays outside the timing)
 import torch
 
 from dgcli.core.devices import fastest_precision
-from dgcli.training.train import train
-from tests.benchmarks import baseline
+from dgcli.doctor.speed import IMAGES_PER_STEP, plain_seconds, run_seconds
 from tests.benchmarks.pacs_like import pacs_like
 from tests.benchmarks.rows import Row
 from tests.benchmarks.timing import DEVICES, step_seconds, untrained
 
-SCORED_PER_STEP = 18 * 9991 / 5001
-
 
 def compare(architecture, steps, device):
-    dataset, images = pacs_like(int(SCORED_PER_STEP * steps / 2)), 96 * steps
-    arguments = map(str, (dataset.root, architecture, steps, steps, device))
-    plain = float(
-        subprocess.run([sys.executable, baseline.__file__, *arguments], check=True, capture_output=True).stdout
-    )
+    dataset, images = pacs_like(int(IMAGES_PER_STEP * steps)), 96 * steps
+    plain = plain_seconds(dataset, architecture, device, steps, 224, 32)
     fastest = fastest_precision(torch.device(device))
     for precision in dict.fromkeys([fastest, "float32"] if device == "cpu" else [fastest]):
         request = untrained("erm", dataset, architecture, device, steps=steps, eval_every=steps, precision=precision)
-        started = time.perf_counter()
-        train(request, device=device)
-        ours = time.perf_counter() - started
+        ours = run_seconds(request, device).run
         work = f"ERM run, {architecture}, {steps} steps, {device}, {precision}"
         rates = (f"{images / taken:.1f} images/s" for taken in (ours, plain))
         yield Row(work, *rates, f"{plain / ours:.1f}×", "1.8×" if device == "cpu" else "5×")

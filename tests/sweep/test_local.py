@@ -1,5 +1,6 @@
 """The pool, with real processes and real signals."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -11,7 +12,8 @@ import psutil
 import pytest
 
 from dgcli.runs.folder import find_run
-from dgcli.sweep import local
+from dgcli.sweep import local, worker
+from dgcli.sweep.dispatch import FAILURES_IN_A_ROW
 from dgcli.sweep.local import Local
 from dgcli.sweep.spec import Spec
 from dgcli.sweep.sweep import run_sweep
@@ -66,8 +68,13 @@ def test_a_sweep_killed_half_way_leaves_no_worker_and_finishes_like_an_unbroken_
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends Ctrl-C to a process group")
-def test_ctrl_c_saves_the_running_jobs_place(start):
-    process = start("--steps", 1_000_000, "--set", "eval_every=10")
+def test_ctrl_c_saves_the_running_jobs_place_even_where_terminating_kills(start):
+    Path("as-on-windows").mkdir()
+    Path("as-on-windows/sitecustomize.py").write_text(
+        "from multiprocessing.process import BaseProcess\nBaseProcess.terminate = BaseProcess.kill", encoding="utf-8"
+    )
+    search = os.pathsep.join(["as-on-windows", os.environ.get("PYTHONPATH", "")])
+    process = start("--steps", 1_000_000, "--set", "eval_every=10", PYTHONPATH=search)
     wait_until(lambda: count("log.jsonl"))
     children = process.children(recursive=True)
     os.killpg(process.pid, signal.SIGINT)
@@ -82,14 +89,14 @@ def test_two_sweeps_share_a_folder_and_one_outlives_its_worker(start):
     run_sweep(Spec(**start.spec | {"steps": 1}, trials=3), executor=Inline(), out=Path("warm"))
     first = start("--trials", 3, "--json")
     wait_until(lambda: count("run.json"))
-    (worker,) = (child for child in first.children() if "spawn_main" in " ".join(child.cmdline()))
-    worker.suspend()  # it holds its job's lock
+    (suspended,) = (child for child in first.children() if "spawn_main" in " ".join(child.cmdline()))
+    suspended.suspend()  # it holds its job's lock
     (held,) = (path.parent for path in FOLDER.rglob("run.json") if not path.with_name("result.json").exists())
     second = start("--trials", 3, "--json")
     wait_until(lambda: count("result.json") == 2)
     written = {path: path.stat().st_mtime_ns for path in FOLDER.rglob("result.json")}
     assert (second.poll(), (held / "result.json").exists()) == (None, False)
-    worker.kill()
+    suspended.kill()
     assert '"done": 3' in second.communicate(timeout=180)[0]
     assert "Its worker died" in first.communicate(timeout=180)[1]
     assert (first.returncode, second.returncode) == (1, 0)
@@ -101,6 +108,10 @@ def test_workers_cover_the_visible_gpus_or_the_cores(monkeypatch):
     monkeypatch.setattr(local, "_WORKER_BYTES", 1)
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert Local("auto").devices == ["cpu"]  # an old driver counts GPUs that it cannot start
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
 
     def shares(executor, frozen):
         return [(slot.device, slot.threads) for slot in executor.slots(frozen)]
@@ -109,6 +120,28 @@ def test_workers_cover_the_visible_gpus_or_the_cores(monkeypatch):
     assert shares(Local("cpu"), frozen=True) == [("cpu", 1)] * 8
     assert shares(Local("cpu"), frozen=False) == [("cpu", None)]
     assert shares(Local("cpu", 2), frozen=False) == [("cpu", 4)] * 2
+
+
+def test_a_sweep_with_one_failing_device_finishes_all_its_jobs_on_the_other(start, capsys):
+    pool = Local("auto")
+    pool.devices = ["cuda:99", "cpu"]
+    outcome = run_sweep(Spec(**start.spec | {"steps": 2}, trials=12), executor=pool)
+    said = capsys.readouterr().err
+    assert (len(outcome.done), outcome.failures) == (12, {})
+    assert said.count("failed on cuda:99") == FAILURES_IN_A_ROW
+    assert "cuda:99 is set aside" in said
+
+
+def test_a_worker_whose_gpu_stops_working_hands_its_task_back(monkeypatch):
+    """Before its first task, the device is to blame. Later, a new process may well cure it."""
+    faults = iter(["no kernel image", None, "illegal memory access"])
+    monkeypatch.setattr(worker, "_device_fault", lambda device: next(faults))
+    monkeypatch.setattr(worker, "_perform", lambda *_: ("ended",))
+    ours, theirs = multiprocessing.Pipe()
+    for task in "abc":
+        ours.send(task)
+    worker._answer(theirs, worker.Slot("cuda:0", 1, 1), worker._Sender(theirs))
+    assert [ours.recv() for _ in "abc"] == [("unrecorded", "no kernel image"), ("ended",), ("retired",)]
 
 
 @pytest.mark.cuda

@@ -4,52 +4,43 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from dgcli.caches import caches
 from dgcli.core.paths import folders
-from dgcli.core.process import usable_cores
 from dgcli.core.space import make_room
+from dgcli.doctor.finding import Finding
 
 _LOW_DISK = 10 * 10**9
 
 
-@dataclass(frozen=True)
-class Finding:
-    subject: str
-    state: str
-    fix: str | None = None
-
-
-def examine() -> list[Finding]:
+def examine(device: str = "auto") -> list[Finding]:
     used = ", ".join(f"{cache.name} {cache.bytes / 1e9:.1f} GB" for cache in caches() if cache.bytes)
     return [
         Finding("python", sys.version.split()[0]),
-        *_torch(),
+        *_torch(device),
         _java(),
         *(_folder(*folder) for folder in folders()),
         Finding("cached", used or "nothing"),
     ]
 
 
-def _torch() -> list[Finding]:
+def check(device: str, deadline: float) -> list[Finding]:
+    """For the full check, which a missing Java or a small disk should not fail."""
+    of_device = ("torch", "device", "kernels")
+    return [own if own.subject.startswith(of_device) else replace(own, fix=None) for own in examine(device)]
+
+
+def _torch(device: str) -> list[Finding]:
     try:
         import torch
         import torchvision
 
-        from dgcli.core import devices
+        from dgcli.doctor.hardware import examine_devices
     except Exception as error:  # a broken install fails in many ways, and this is the command that must say so
         return [Finding("torch", str(error), "pip install --force-reinstall torch torchvision, from one source")]
-    device = devices.choose_device("auto")
-    state = f"{devices.describe(device)}, {devices.fastest_precision(device)}, {usable_cores()} cores"
-    fix = None
-    if device.type == "cpu" and shutil.which("nvidia-smi"):
-        fix = "PyTorch sees no GPU: check CUDA_VISIBLE_DEVICES, the driver, and that torch is a CUDA build"
-    return [
-        Finding("torch", f"{torch.__version__}, torchvision {torchvision.__version__}"),
-        Finding("device", state, fix),
-    ]
+    return [Finding("torch", f"{torch.__version__}, torchvision {torchvision.__version__}"), *examine_devices(device)]
 
 
 def _java() -> Finding:

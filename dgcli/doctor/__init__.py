@@ -1,0 +1,1 @@
+"""Checking this installation, and a device."""

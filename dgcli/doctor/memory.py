@@ -1,0 +1,132 @@
+"""Each preset's peak memory, in a run of a few steps."""
+
+import shutil
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from dgcli.config.presets import presets, values_of
+from dgcli.config.recipe import Defaults, resolve
+from dgcli.config.request import Request
+from dgcli.config.settings import AUTO
+from dgcli.core import devices
+from dgcli.core.errors import DgcliError
+from dgcli.core.log import logger
+from dgcli.dataset.manifest import Dataset
+from dgcli.doctor.finding import BUG, Finding
+from dgcli.doctor.made_up import made_up_dataset, offline_backbone
+from dgcli.models.backbone_names import JOIN, backbone_parts
+from dgcli.training import pilot
+from dgcli.training.train import train
+
+_GIB = 2**30
+_SMALL_GPU = 7.5 * _GIB
+"""What a GPU of 8 GiB has left beside CUDA's own code."""
+_IMAGES = 640
+"""Enough to fill a batch of evaluation."""
+_ON_CPU = {"image_size": 64, "batch_size": 2}
+_FIRST = ("gvrt-paper", "best", "domainbed")
+"""The defaults on a GPU, in case time runs out."""
+
+
+def requests(dataset: Dataset) -> Iterator[tuple[str, Request]]:
+    """With random weights and no pilot, and otherwise as each preset stands."""
+    for name in dict.fromkeys([*_FIRST, *presets()]):
+        preset = presets()[name]
+        if not preset.get("only_wilds"):
+            yield name, _offline(Request(preset.get("algo", "ridg"), dataset.name, preset=name), dataset)
+            continue
+        for kind, section in preset["datasets"].items():  # one source, since WILDS's batch size counts them all
+            values = values_of(preset) | values_of(section)
+            values = {key: value for key, value in values.items() if key not in ("epochs", "groups_per_batch")}
+            sources, targets = dataset.domains[:1], dataset.domains[-1:]
+            request = Request("erm", dataset.name, targets, sources, preset="domainbed", overrides=values)
+            yield f"{name} on {kind}", _offline(request, dataset)
+
+
+def _offline(request: Request, dataset: Dataset) -> Request:
+    recipe = resolve(request, dataset, Defaults(request.preset or "", "float32"))
+    settings = recipe.settings
+    backbones = (
+        [names[0] for names in pilot.BACKBONES] if settings.backbone == AUTO else backbone_parts(settings.backbone)
+    )
+    changes: dict[str, Any] = {"backbone": JOIN.join(offline_backbone(own, Path("configs")) for own in backbones)}
+    changes |= {"pretrained": False, "steps": 2}
+    if settings.frozen:
+        changes |= {"pilot": False, "head_init": "random", "runtime": "torch"}
+    else:
+        changes["freeze_bn"] = settings.freeze_bn
+    # Without these, no step would reach the backbone or the average.
+    changes |= {name: first for name, first in (("linear_steps", 0), ("sma_start", 1)) if name in recipe.hparams}
+    return replace(request, overrides=request.overrides | changes)
+
+
+def check(asked: str, deadline: float) -> Iterator[Finding]:
+    device = devices.choose_device(asked)
+    logger.setLevel("ERROR")  # two steps learn nothing, which every run would say
+    dataset = made_up_dataset(Path("images"), 28 if device.type == "cpu" else _IMAGES)
+    for name, request in requests(dataset):
+        if device.type == "cpu":
+            request = replace(request, overrides=request.overrides | _ON_CPU)
+        finding, peak = _measure(name, request, dataset, device)
+        yield finding
+        if device.type == "cuda" and peak > _SMALL_GPU:
+            torch.cuda.set_per_process_memory_fraction(_SMALL_GPU / torch.cuda.mem_get_info(device)[1], device)
+            yield _measure(f"{name}, held to 8 GiB", request, dataset, device, may_not_fit=True)[0]
+            torch.cuda.set_per_process_memory_fraction(1.0, device)
+
+
+def _measure(
+    name: str, request: Request, dataset: Dataset, device: torch.device, may_not_fit: bool = False
+) -> tuple[Finding, int]:
+    try:
+        with _peak_bytes(device) as peaks:
+            result = train(request, out="run", device=str(device))
+    except DgcliError as error:
+        # Batch norm that is not frozen cannot take pieces, which the message says.
+        is_known = may_not_fit and isinstance(error, devices.OutOfMemory) and not request.overrides.get("freeze_bn")
+        return Finding(name, str(error), None if is_known else BUG), 0
+    except Exception as error:  # the other presets are still worth measuring
+        traceback.print_exc()
+        return Finding(name, f"{type(error).__name__}: {error}", BUG), 0
+    finally:
+        shutil.rmtree("run", ignore_errors=True)
+        devices.release_memory(device)
+    recipe = resolve(request, dataset, Defaults(request.preset or "", "float32"))
+    work = f"{recipe.label}, {recipe.per_domain * len(recipe.sources)} images of {recipe.settings.image_size} px"
+    pieces = f", in pieces of {size}" if (size := result.get("piece_size")) else ""
+    figures = ", ".join(f"{count / _GIB:.1f} GiB {kind}" for kind, count in peaks.items())
+    return Finding(name, f"{figures} ({work}{pieces})"), min(peaks.values())
+
+
+@contextmanager
+def _peak_bytes(device: torch.device) -> Iterator[dict[str, int]]:
+    """Filled when the block ends. Only CUDA keeps a peak; elsewhere the use is sampled."""
+    peaks: dict[str, int] = {}
+    if device.type == "cuda":
+        torch.cuda.init()
+        torch.cuda.reset_peak_memory_stats(device)
+        yield peaks
+        peaks |= {"in tensors": torch.cuda.max_memory_allocated(device), "held": torch.cuda.max_memory_reserved(device)}
+        return
+    kind, ended, process = "held" if device.type == "mps" else "in the process", threading.Event(), psutil.Process()
+
+    def sample() -> None:
+        while not ended.wait(0.005):
+            used = torch.mps.driver_allocated_memory() if device.type == "mps" else process.memory_info().rss
+            peaks[kind] = max(peaks.get(kind, 0), used)
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        yield peaks
+    finally:
+        ended.set()
+        sampler.join()
