@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from dgcli.core.devices import has_bfloat16
+from dgcli.core.devices import has_bfloat16, is_out_of_memory, memory_format
 from dgcli.core.errors import DgcliError
 from dgcli.core.process import usable_cores
 
@@ -37,7 +37,9 @@ def styling_threads(device: torch.device) -> int:
 def suggesting_the_cpu(device: torch.device) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:  # MPS has no class of its own for it
+        if device.type == "cpu" or not is_out_of_memory(error):
+            raise
         raise DgcliError(f"{device} ran out of memory. Free it, or use --device cpu.") from None
 
 
@@ -50,7 +52,7 @@ class Stylist:
         dtype, network = dtype or fastest_dtype(device), copy.deepcopy(network)
         if device.type == "cpu" if rearranged is None else rearranged:
             network.rearrange()
-        self.network = network.to(device, dtype, memory_format=torch.channels_last).eval()
+        self.network = network.to(device, dtype, memory_format=memory_format(device)).eval()
         self.device = device
         self.precision = str(dtype).removeprefix("torch.")
         self.threads = styling_threads(device)
@@ -77,5 +79,6 @@ class Stylist:
         ]
         with suggesting_the_cpu(self.device), torch.inference_mode():
             levels = torch.from_numpy(np.stack(padded)).to(self.device).permute(0, 3, 1, 2).float()
+            levels = levels.contiguous(memory_format=memory_format(self.device))
             styled = self.network(levels).clamp(0, 255).byte().permute(0, 2, 3, 1).cpu().numpy()
         return [Image.fromarray(out[: old.height, : old.width]) for old, out in zip(images, styled, strict=True)]

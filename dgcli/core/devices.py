@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -44,9 +44,11 @@ def _threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def one_core_per_call() -> AbstractContextManager[None]:
+@contextmanager
+def one_core_per_call() -> Iterator[None]:
     """Cores that each take whole images never wait for one another, and their number changes no result."""
-    return _threads(1)
+    with _threads(1):
+        yield
 
 
 def choose_device(name: str) -> torch.device:

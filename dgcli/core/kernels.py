@@ -43,7 +43,8 @@ def _outputs_and_gradients(device: torch.device, precision: str) -> list[Tensor]
             grid = F.conv2d(images.contiguous(memory_format=memory_format(device)), filters, padding=1)
             grid = F.gelu(F.batch_norm(grid, None, None, 1 + gains, gains, training=True))
             tokens = F.layer_norm(grid.flatten(2).mT, (32,))
-            attended = F.scaled_dot_product_attention(*F.linear(tokens, projection)[:, None].chunk(3, 3))
+            queries, keys, values = F.linear(tokens, projection)[:, None].chunk(3, 3)
+            attended = F.scaled_dot_product_attention(queries, keys, values)
             logits = F.linear(attended.mean((1, 2)), head).float()
         loss = F.cross_entropy(logits, torch.arange(len(logits), device=device), reduction="sum")
         return [tensor.detach().float().cpu() for tensor in (logits, *torch.autograd.grad(loss, inputs))]

@@ -5,6 +5,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from dgcli.core.devices import memory_format
 from dgcli.data.transforms import Colours, Preprocessing, TransformDraws
 
 _LUMA = (0.299, 0.587, 0.114)
@@ -132,4 +133,4 @@ def normalize(images: Tensor, preprocessing: Preprocessing) -> Tensor:
     else:
         statistics = upload(np.array([preprocessing.mean, preprocessing.std]), images.device, torch.float32)
         mean, std = statistics[:, :, None, None]
-    return images.sub_(mean).div_(std).contiguous(memory_format=torch.channels_last)
+    return images.sub_(mean).div_(std).contiguous(memory_format=memory_format(images.device))

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from dgcli.core.devices import free_memory
 from dgcli.core.process import usable_cores
 from dgcli.data.augment import crop_and_resize_batch, crop_and_resize_one, finish, upload
 from dgcli.data.cache import in_batches
@@ -107,7 +108,7 @@ class CachedImageInputs(ImageInputs):
         self.position[needed] = np.arange(len(needed))
         self.on_device: Tensor | None = None
         size = len(needed) * self.pixels[0].nbytes
-        if device.type == "cuda" and size <= _GPU_SHARE * torch.cuda.mem_get_info(device)[0]:
+        if device.type == "cuda" and size <= _GPU_SHARE * free_memory(device):
             self.keep_on_device()
 
     def keep_on_device(self) -> None:

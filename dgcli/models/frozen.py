@@ -67,7 +67,7 @@ class StoredBackbone:
                 f"{self.file} does not fit this version of {self.spec.library} ({str(error)[:200]}). "
                 "Install the version that wrote it, or for a new run, `dgcli cache --clear backbones`."
             ) from None
-        return backbone.requires_grad_(False).eval().to(device, memory_format=memory_format(device))
+        return backbone.requires_grad_(False).eval().to(memory_format=memory_format(device)).to(device)
 
 
 class FrozenBackbone:

@@ -30,6 +30,7 @@ class Gpu:
 
     device = CUDA
     faults = None
+    has_float64 = False
     operators = 0
     stepping = threading.local()
 
@@ -44,6 +45,16 @@ def _note(fault):
 def _wait(reason):
     if Gpu.device == CUDA and getattr(Gpu.stepping, "now", False):
         _note(f"waits for the GPU: {reason}")
+
+
+@contextlib.contextmanager
+def allowing_float64(allowed=True):
+    """For code that asks whether it is on MPS before it uses float64."""
+    before, Gpu.has_float64 = Gpu.has_float64, allowed
+    try:
+        yield
+    finally:
+        Gpu.has_float64 = before
 
 
 def must_not_wait(function):
@@ -140,7 +151,7 @@ def _wrapped(value, given):
         return type(value)([_wrapped(item, given) for item in value])
     if not isinstance(value, torch.Tensor):
         return value
-    if value.dtype == torch.float64:
+    if value.dtype == torch.float64 and not Gpu.has_float64:
         _note("MPS has no float64")
     for own in given:
         if getattr(own, "held", own) is value:
@@ -220,6 +231,8 @@ def _check_for_mps(operator, arguments):
         _note(f"MPS lacks {operator.__name__.removesuffix('.default')}")
     if operator is aten.native_batch_norm_backward.default and Gpu.device == MPS and not arguments[1].is_contiguous():
         _note("MPS gets channels-last batch norm wrong")
+    if operator is aten.convolution.default and Gpu.device == MPS and not arguments[1].is_contiguous():
+        _note("channels-last weights would pass that layout on to MPS's norms")
 
 
 class _Dispatching(TorchDispatchMode):
@@ -286,6 +299,7 @@ def install():
     torch.backends.mps.is_available = lambda: Gpu.device == MPS
     torch.cuda.device = _CurrentDevice
     torch.backends.cudnn.enabled = False
+    torch.Tensor.quantile = allowing_float64()(torch.Tensor.quantile)  # it asks in C++, which sees no MPS
     torch.Tensor.pin_memory = lambda tensor: tensor
     # In inference mode, composite operators would arrive whole, and hide their parts.
     torch.inference_mode = lambda mode=True: torch.no_grad() if mode else contextlib.nullcontext()

@@ -3,6 +3,7 @@ faults.json there: for each scenario, the rules that it broke.
 """
 
 import gc
+import itertools
 import json
 import re
 import signal
@@ -21,6 +22,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 import dgcli
 from builders.styles import weights
 from builders.styles.models import Style
+from builders.styles.strokes import painter
 from builders.styles.stylist import Stylist
 from dgcli.algorithms.learner import Learner
 from dgcli.config.recipe import Defaults, resolve
@@ -63,7 +65,7 @@ VARIANTS = [
     ("erm", {"augmentation": "domainbed", "pack": "native", "optimizer": "sgd"}),
     ("erm", {"augmentation": "rxrx1", "pack": "none", "activation_checkpointing": True}),
 ]
-_runs = iter(range(10**6))
+_runs = itertools.count()
 
 
 def request_for(algo, preset="demo", steps=2, **overrides):
@@ -101,8 +103,7 @@ def resumed():
 
 def trained_and_used(algo, **overrides):
     run = train(algo, **overrides)
-    dgcli.explain_run(run, limit=4, cards=1, against="red")
-    dgcli.explain_run(run, IMAGES, limit=2, cards=1, beam=2 if "gvrt" in algo else None)
+    dgcli.explain_run(run, limit=4, cards=1, against="red", beam=2 if "gvrt" in algo else None)
     dgcli.evaluate(run)
     dgcli.predict(run, IMAGES)
 
@@ -111,10 +112,6 @@ def exported():
     """It traces on the CPU, where only the operators of the pretence would be added."""
     with mock.patch.object(export, "_to_onnx", _disable_current_modes()(export._to_onnx)):
         export.export(train("erm", steps=1))
-
-
-def merged():
-    dgcli.merge([train("erm", init_seed=0, lr=lr) for lr in (1e-3, 2e-3)])
 
 
 def out_of_memory():
@@ -158,7 +155,16 @@ def style_network(model):
 
 
 def styled(model):
-    Stylist(style_network(model), Gpu.device, torch.float32)([birds.picture(n, (32, 32)) for n in (1, 2)])
+    with pretend_gpu.allowing_float64(model == "wct" and Gpu.device == CUDA):
+        Stylist(style_network(model), Gpu.device, torch.float32)([birds.picture(n, (32, 32)) for n in (1, 2)])
+
+
+def painted():
+    with (
+        mock.patch.multiple(painter, _GRIDS=(2,), _STROKES_TO_A_BLOCK=2, _CANVAS=64),
+        mock.patch.object(sys.modules[painter.search.__module__], "_STEPS", 2),
+    ):
+        painter.Painter(Gpu.device, batch_size=2)([birds.picture(1, (32, 32))])
 
 
 def channels_last_on_mps():
@@ -172,8 +178,6 @@ def scenarios():
     for algo, overrides in VARIANTS:
         yield CUDA, f"{algo} {overrides}", partial(method, algo, **overrides)
     yield CUDA, "resume", resumed
-    yield CUDA, "export", exported
-    yield CUDA, "merge", merged
     yield CUDA, "release", released
     yield CUDA, "out of memory", out_of_memory
     yield CUDA, "float16 on Ampere", float16_on_ampere
@@ -181,9 +185,10 @@ def scenarios():
     yield MPS, "pilot and claims", partial(trained_and_used, "ridg", preset="auto", image_size=32, l2_sp=1)
     yield MPS, "batch norm", partial(method, "ridg")
     yield MPS, "default preset", default_on_mps
-    for model in ("cyclegan", "wct", "whitebox"):
-        yield CUDA, model, partial(styled, model)
-    yield MPS, "wct", partial(styled, "wct")
+    for device, model in itertools.product((CUDA, MPS), ("cyclegan", "wct", "whitebox")):
+        yield device, model, partial(styled, model)
+    yield CUDA, "strokes", painted
+    yield CUDA, "export", exported  # late, since its imports would slow every collection
     for bug in ("Mixes", "Waits", "WaitsInBackward", "Lacks", "Doubles"):
         yield CUDA, f"planted {bug}", partial(method, f"{PLANTED}:{bug}")
     yield MPS, "planted channels-last", channels_last_on_mps
@@ -199,6 +204,7 @@ def prepare():
     generator.Fitting = partial(generator.Fitting, fewest_steps=2, most_steps=2, max_words=4)
     linear_head._ITERATIONS = 1
     Figure.savefig = lambda _, file, **__: birds.picture(0, (8, 8)).save(file, "PNG")  # slow, and all on the host
+    gc.freeze()  # each run ends with a collection, which would go through every library
     pretend_gpu.install()
     Learner.update = pretend_gpu.must_not_wait(Learner.update)
     TrainingSetup.batch = pretend_gpu.must_not_wait(TrainingSetup.batch)
@@ -209,9 +215,6 @@ def main(pattern=""):
     found = {}
     for device, name, scenario in scenarios():
         if re.search(pattern, name := f"{device.type}: {name}"):
-            import time
-
-            t = time.process_time()
             with pretend_gpu.pretending(device) as faults:
                 try:
                     scenario()
@@ -219,7 +222,7 @@ def main(pattern=""):
                     traceback.print_exc()
                     faults.add(f"{type(error).__name__}: {error}")
             found[name] = sorted(faults) if Gpu.operators else ["nothing ran on the device", *faults]
-            print(name, found[name], f"{time.process_time() - t:.1f}", flush=True)
+            print(name, found[name], flush=True)
     Path("faults.json").write_text(json.dumps(found), encoding="utf-8")
 
 

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from builders.styles.stylist import suggesting_the_cpu
 from dgcli.core import cgroups, devices, process
+from dgcli.core.errors import DgcliError
 from dgcli.sweep.local import Local
 
 MIB, GIB = 2**20, 2**30
@@ -93,3 +95,8 @@ def test_a_macs_gpu_has_only_what_macos_recommends(monkeypatch):
     for name, answer in answers.items():
         monkeypatch.setattr(torch.mps, name, lambda answer=answer: answer * GIB)
     assert devices.free_memory(torch.device("mps")) == 9 * GIB
+
+
+def test_styling_explains_a_full_mps():
+    with pytest.raises(DgcliError, match="--device cpu"), suggesting_the_cpu(torch.device("mps")):
+        raise RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)")

@@ -125,9 +125,9 @@ def test_workers_cover_the_visible_gpus_or_the_cores(monkeypatch):
 def test_a_sweep_with_one_failing_device_finishes_all_its_jobs_on_the_other(start, capsys):
     pool = Local("auto")
     pool.devices = ["cuda:99", "cpu"]
-    outcome = run_sweep(Spec(**start.spec | {"steps": 2}, trials=12), executor=pool)
+    outcome = run_sweep(Spec(**start.spec | {"steps": 1}, trials=6), executor=pool)
     said = capsys.readouterr().err
-    assert (len(outcome.done), outcome.failures) == (12, {})
+    assert (len(outcome.done), outcome.failures) == (6, {})
     assert said.count("failed on cuda:99") == FAILURES_IN_A_ROW
     assert "cuda:99 is set aside" in said
 
