@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dgcli.core.devices import choose_device, fastest_precision
+from dgcli.core.devices import choose_device, has_precision
 from dgcli.core.errors import UserError
 from dgcli.core.log import say
 from dgcli.core.names import choose
@@ -31,7 +31,7 @@ class TrainedModel:
         precision = choose(
             precision or self.spec.precision, {"float32": 0, self.spec.precision: 0}, "precision for this run"
         )
-        if precision not in ("float32", fastest_precision(self.device)):
+        if not has_precision(self.device, precision):
             say(f"The run used {precision}, which this device lacks; it is computed in float32.")
             precision = "float32"
         self.precision = precision

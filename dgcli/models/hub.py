@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -41,11 +42,11 @@ def loading(name: str, flag: str) -> Iterator[None]:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Without its loading report and progress bar, which the caller has back afterwards."""
+    """Without its loading report and progress bar, or kernels from the Hub. The caller has them back afterwards."""
     from huggingface_hub import utils as hub
     from transformers.utils import logging as output
 
-    with ExitStack() as undo, _errors_only("transformers"):
+    with ExitStack() as undo, _errors_only("transformers"), _without_hub_kernels():
         if output.is_progress_bar_enabled():
             if hub_was_quiet := hub.are_progress_bars_disabled():  # transformers switches the hub's bars with its own
                 undo.callback(hub.disable_progress_bars)
@@ -54,6 +55,20 @@ def quiet_transformers() -> Iterator[None]:
             if shows_live_progress() and not hub_was_quiet:
                 hub.enable_progress_bars()  # they give a download's time left
         yield
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """A model loaded without this downloads and runs compiled code once it is on a GPU, and fails if it cannot."""
+    before = os.environ.get("USE_HUB_KERNELS")
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["USE_HUB_KERNELS"]
+        else:
+            os.environ["USE_HUB_KERNELS"] = before
 
 
 @contextmanager

@@ -4,11 +4,11 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from builders.options import Options
 from builders.prepare import prepare
 from dgcli.core.paths import data_dir
+from dgcli.doctor.made_up import write_images
 from tests.support.needs import ROOT
 
 REAL = ROOT.parent / "shared/data/PACS.zip"
@@ -21,7 +21,7 @@ def pacs_like(count, *, captions=False):
     if REAL.exists():
         _copy_real(root, per_cell)
     else:
-        _generate(root, per_cell)
+        write_images(root, count)
     rng = np.random.default_rng(0)
     for file in list(root.glob("*/*/*")) if captions else []:
         lines = (" ".join(f"word{n}" for n in rng.integers(4000, size=rng.integers(10, 30))) for _ in range(10))
@@ -39,13 +39,3 @@ def _copy_real(root, per_cell):
             root.joinpath(*cell).mkdir(parents=True)
             for name in names[:per_cell]:
                 root.joinpath(*cell, Path(name).name).write_bytes(archive.read(name))
-
-
-def _generate(root, per_cell):
-    rng = np.random.default_rng(0)
-    for cell in range(_CELLS):
-        folder = root / f"domain{cell // 7}" / f"class{cell % 7}"
-        folder.mkdir(parents=True)
-        for number in range(per_cell):
-            coarse = Image.fromarray(rng.integers(0, 256, (40, 40, 3), np.uint8))
-            coarse.resize((227, 227), Image.Resampling.BICUBIC).save(folder / f"{number}.jpg", quality=85)

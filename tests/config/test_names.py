@@ -31,7 +31,7 @@ def hparams(dataset, algo, begun=None, **overrides):
 @pytest.mark.parametrize(("preset", "draw"), [("domainbed", 0), ("laptop", 0), ("domainbed", 3)])
 def test_in_every_pair_each_method_has_the_values_it_has_alone(dataset, preset, draw):
     def values(*methods):
-        return resolve_values(Request(draw=draw), methods, preset, dataset, {}).all
+        return resolve_values(Request(draw=draw), methods, preset, dataset, {}, {}).all
 
     alone = {method: method.hparams_from(values(method)) for method in registry.algorithms().values()}
     for pair in combinations(alone, 2):
@@ -67,12 +67,12 @@ class Own(Penalty):
 
 
 def test_a_method_cannot_take_over_a_common_name(dataset):
-    values = resolve_values(Request(overrides={"lr": 0.1}), [Own], "domainbed", dataset, {}).all
+    values = resolve_values(Request(overrides={"lr": 0.1}), [Own], "domainbed", dataset, {}, {}).all
     assert (values["lr"], Own.hparams_from(values).lr) == (0.1, 0.5)
 
 
 def test_a_choice_may_be_between_words_or_truth_values(dataset):
-    drawn = [resolve_values(Request(draw=draw), [Own], "domainbed", dataset, {}).all for draw in range(1, 12)]
+    drawn = [resolve_values(Request(draw=draw), [Own], "domainbed", dataset, {}, {}).all for draw in range(1, 12)]
     assert {values["norm"] for values in drawn} == {"l1", "l2"}
     assert {repr(values["squared"]) for values in drawn} == {"False", "True"}
     assert str(SettingNames.of([Own]).fields["norm"].search) == "{l1, l2}"
