@@ -16,8 +16,8 @@ from dgcli.core.log import say
 from dgcli.models.divider import draws_at_random
 from dgcli.models.network import Network
 
-_WORKSPACE = 1.3
-"""The backward pass and the allocator need this much of what the forward pass keeps."""
+_WORKSPACE = 1.6
+"""The backward pass and the allocator need this much of what the forward pass keeps: 1.5 on a CPU, with ResNet-50."""
 _COPIES_OF_WEIGHTS = 5
 """Still to be allocated: the gradient, a piece's gradient, Adam's two moments, and the half-precision weights."""
 _COPIES_OF_BATCH = 6

@@ -13,7 +13,7 @@ from dgcli.core.process import keep_freed_memory, usable_cores
 
 # Those that use a GPU come first, in case its time runs out.
 TOPICS = ("training", "methods", "styling", "commands", "scoring", "report", "indexing")
-# One needs the git history and three pretrained backbones, and the other 17 GiB, so they run only when named.
+# One needs the git history and three pretrained backbones, and the other 23 GiB, so they run only when named.
 ON_REQUEST = ("release", "pieces")
 
 
