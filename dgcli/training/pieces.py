@@ -42,7 +42,8 @@ def divide_batches(
         _check_sharing(recipe, learner.network, batch_size, group.size)
         say(f"{group.size} processes share each batch of {batch_size} images.")
     images, asked = _own_images(batch_size, group), recipe.execution.piece_size if piece_size is None else piece_size
-    size = _choose_piece_size(recipe, learner, images, asked)
+    sharers = group.size if group and learner.device.type == "cpu" else 1
+    size = _choose_piece_size(recipe, learner, images, asked, sharers)
     if group:
         in_pieces, negated_smallest = group.largest(size, -(size or images))
         size = -negated_smallest if in_pieces else 0
@@ -94,8 +95,8 @@ def _obstacle(recipe: Recipe, network: Network) -> str | None:
     )
 
 
-def _choose_piece_size(recipe: Recipe, learner: Learner, images: int, asked: int | None) -> int:
-    """For `images` in a step on this device. 0 is all of them at once."""
+def _choose_piece_size(recipe: Recipe, learner: Learner, images: int, asked: int | None, sharers: int) -> int:
+    """For `images` in a step, in memory that `sharers` processes divide. 0 is all of them at once."""
     network = learner.network
     if reason := _obstacle(recipe, network):
         if asked:
@@ -103,7 +104,7 @@ def _choose_piece_size(recipe: Recipe, learner: Learner, images: int, asked: int
         return 0
     if asked is not None:
         return asked
-    shape, free = learner.sources.input_shape, devices.free_memory(learner.device)
+    shape, free = learner.sources.input_shape, devices.free_memory(learner.device) / sharers
     trial = network.class_weights.new_zeros(2, *shape)
     weights = sum(parameter.nbytes for parameter in network.parameters() if parameter.requires_grad)
     room = _USABLE * free - _COPIES_OF_WEIGHTS * weights - _COPIES_OF_BATCH * images * trial[0].nbytes
