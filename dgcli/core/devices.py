@@ -8,7 +8,8 @@ import torch
 
 from dgcli.core import cgroups
 from dgcli.core.errors import DgcliError, UserError
-from dgcli.core.process import available_memory, thread_limit
+from dgcli.core.memory import available_memory
+from dgcli.core.process import thread_limit
 
 
 def usable_gpus() -> list[str]:

@@ -1,11 +1,9 @@
-"""The process: its cores and memory, and the allocator of one that dgcli owns."""
+"""The process: its cores, and the allocator of one that dgcli owns."""
 
 import ctypes
 import os
 import signal
 import sys
-
-import psutil
 
 from dgcli.core import cgroups
 
@@ -31,15 +29,6 @@ def usable_cores() -> int:
     """The cores this process may use, which under Slurm or in a container are fewer than the machine's."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, cgroups.core_limit() or cores)
-
-
-def usable_memory() -> int:
-    """The bytes this process may use, likewise."""
-    return min([psutil.virtual_memory().total, *(allowed for allowed, _ in cgroups.memory_limits())])
-
-
-def available_memory() -> int:
-    return min([psutil.virtual_memory().available, *(free for _, free in cgroups.memory_limits())])
 
 
 def keep_freed_memory() -> None:

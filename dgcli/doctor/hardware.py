@@ -9,7 +9,8 @@ import torch
 
 from dgcli.core import devices
 from dgcli.core.kernels import PRECISIONS, kernel_fault
-from dgcli.core.process import usable_cores, usable_memory
+from dgcli.core.memory import usable_memory
+from dgcli.core.process import usable_cores
 from dgcli.doctor.finding import Finding
 from dgcli.doctor.wheels import gpus_of_driver, wheel_advice
 

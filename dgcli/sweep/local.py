@@ -13,7 +13,8 @@ from pathlib import Path
 
 from dgcli.core.errors import UserError
 from dgcli.core.log import say, warn
-from dgcli.core.process import thread_limit, usable_cores, usable_memory
+from dgcli.core.memory import usable_memory
+from dgcli.core.process import thread_limit, usable_cores
 from dgcli.sweep.dispatch import FAILURES_IN_A_ROW, Dispatch
 from dgcli.sweep.precision import shared_precision
 from dgcli.sweep.status import Status

@@ -9,6 +9,7 @@ import torch
 from builders.styles.stylist import suggesting_the_cpu
 from dgcli.core import cgroups, devices, process
 from dgcli.core.errors import DgcliError
+from dgcli.core.memory import usable_memory
 from dgcli.sweep.local import Local
 
 MIB, GIB = 2**20, 2**30
@@ -52,7 +53,7 @@ def contain(monkeypatch):
 @pytest.mark.parametrize("files", CONTAINERS.values(), ids=CONTAINERS)
 def test_a_containers_limits_decide_the_workers_the_threads_and_the_free_memory(contain, files, monkeypatch):
     contain(files)
-    assert (process.usable_cores(), process.usable_memory()) == (3, 512 * MIB)
+    assert (process.usable_cores(), usable_memory()) == (3, 512 * MIB)
     assert devices.free_memory(torch.device("cpu")) == 112 * MIB
     assert len(Local("cpu").slots(frozen=True)) == 1
     monkeypatch.delenv("OMP_NUM_THREADS")
@@ -65,7 +66,7 @@ def test_a_containers_limits_decide_the_workers_the_threads_and_the_free_memory(
 def test_without_a_limit_the_machine_counts(contain, files):
     contain(files)
     assert process.usable_cores() == 64
-    assert process.usable_memory() > GIB
+    assert usable_memory() > GIB
 
 
 @pytest.mark.parametrize(("share", "free"), [(1, 1 + 12 - 2), (0.5, 8 - 2)])

@@ -93,7 +93,7 @@ def test_mixstyle_swaps_each_channels_statistics_where_channels_come_last():
     backbone.stages()[2].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].mean((1, 2))))
     backbone(batch.x)
     with learner.methods[0].around_step(batch):
-        backbone(batch.x)
+        learner.features(batch)
     assert not torch.allclose(seen[0], seen[0].flip(0))
     assert torch.allclose(seen[1], seen[0].flip(0))
 
