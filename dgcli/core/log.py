@@ -2,6 +2,8 @@
 
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 
@@ -31,6 +33,18 @@ def keep_to_console() -> None:
     """For a process of dgcli's own, in which some libraries give the root logger a handler."""
     logger.propagate = False
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's, which is lower than ours
+
+
+@contextmanager
+def errors_only(name: str) -> Iterator[None]:
+    """Quieten that logger, and give it its level back afterwards."""
+    quietened = logging.getLogger(name)
+    level = quietened.level
+    quietened.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        quietened.setLevel(level)
 
 
 def shows_live_progress() -> bool:

@@ -1,7 +1,6 @@
 """A run's model as one ONNX file, which is checked against the run before it takes its name."""
 
 import json
-import logging
 import os
 import warnings
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from torch import Tensor, nn
 from dgcli.core.devices import restoring_torch_state
 from dgcli.core.errors import DgcliError, UserError
 from dgcli.core.files import remove_partials, replacing
-from dgcli.core.log import say
+from dgcli.core.log import errors_only, say
 from dgcli.core.ownership import check_outputs, writing_outputs
 from dgcli.core.paths import StrPath
 from dgcli.core.runtime import probe_image
@@ -154,15 +153,13 @@ def _images_to_check(model: TrainedModel) -> Tensor:
 
 @contextmanager
 def _quiet_exporter() -> Iterator[None]:
-    levels = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
-    try:
-        for logger in levels:
-            logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        for logger, level in levels.items():
-            logger.setLevel(level)
+    with (
+        errors_only("torch.onnx"),
+        errors_only("onnxscript"),
+        errors_only("onnx_ir"),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        yield
 
 
 def _to_onnx(served: _Served, example: Tensor, model: TrainedModel) -> Any:

@@ -1,16 +1,15 @@
 """Loading pretrained models: quietly, and with an error that says what to do."""
 
 import importlib
-import logging
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from rich.filesize import decimal
 
 from dgcli.core.errors import DgcliError, UserError
-from dgcli.core.log import say, shows_live_progress
+from dgcli.core.log import errors_only, say, shows_live_progress
 
 _WEIGHTS = "model.safetensors"
 
@@ -71,13 +70,6 @@ def _without_hub_kernels() -> Iterator[None]:
             os.environ["USE_HUB_KERNELS"] = before
 
 
-@contextmanager
-def _errors_only(library: str) -> Iterator[None]:
+def _errors_only(library: str) -> AbstractContextManager[None]:
     importlib.import_module(f"{library}.utils.logging")  # which sets the level when it is first imported
-    logger = logging.getLogger(library)
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+    return errors_only(library)

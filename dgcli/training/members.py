@@ -1,8 +1,6 @@
 """The part that each process plays in a run on several devices: the first leads and writes, and the others follow."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -12,7 +10,7 @@ from dgcli.config.recipe import resolve
 from dgcli.config.request import Request
 from dgcli.core.errors import UserError
 from dgcli.core.group import Group
-from dgcli.core.log import logger
+from dgcli.core.log import errors_only, logger
 from dgcli.runs.datasets import open_dataset
 from dgcli.runs.folder import RunFolder
 from dgcli.runs.public import TrainResult
@@ -29,7 +27,7 @@ def take_part(request: Request, launch: Launch, device: torch.device, group: Gro
     if group.leads:
         return group.from_leader(execute(request, launch, device, group), patiently=True)
     message: Start | TrainResult | None = None
-    with _silenced():
+    with errors_only(logger.name):
         while isinstance(message := group.from_leader(message, patiently=True), Start):
             _follow(request, launch, device, group, message)
     assert message
@@ -49,13 +47,3 @@ def _follow(request: Request, launch: Launch, device: torch.device, group: Group
     with suppress(Diverged), advising_on_memory(recipe, setup.learner, setup.batch_size):
         setup.divide(group, launch.piece_size)
         fit(setup, RunFolder(Path()), [], [])
-
-
-@contextmanager
-def _silenced() -> Iterator[None]:
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

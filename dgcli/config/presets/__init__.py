@@ -32,13 +32,18 @@ def presets() -> dict[str, Section]:
 
 
 def lineage(name: str, dataset: Dataset) -> list[Section]:
-    """The preset, after those that it extends."""
-    preset = presets()[name]
-    if section := protocol_of(dataset).preset_section:
-        preset = preset.get(section, preset)
-    elif preset.get("only_wilds"):
+    """`extended`, for a preset that must suit the dataset."""
+    section = protocol_of(dataset).preset_section
+    chain = extended(name, section)
+    if not section and any(preset.get("only_wilds") for preset in chain):
         raise UserError(f"The preset {name} is for WILDS datasets, and {dataset.name} is not one. Try --preset best.")
-    return [*(lineage(preset["extends"], dataset) if "extends" in preset else []), preset]
+    return chain
+
+
+def extended(name: str, section: str | None) -> list[Section]:
+    """The preset, after those that it extends. `section` stands for the whole of each one that has it."""
+    preset = presets()[name].get(section or "", presets()[name])
+    return [*(extended(preset["extends"], section) if "extends" in preset else []), preset]
 
 
 def general_sections(chain: Sequence[Section], kind: str, frozen: bool) -> Iterator[Section]:

@@ -6,7 +6,7 @@ A preset's name does not tell: runs stored before the preset was corrected keep 
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from dgcli.config.presets import Section, general_sections, presets, values_of
+from dgcli.config.presets import extended, general_sections, values_of
 from dgcli.report.analysis.rows import Row, shown
 from dgcli.report.load.entries import Entry, Setup
 
@@ -36,12 +36,7 @@ def version_reasons(row: Row, preset: str, skip: Collection[str]) -> Iterator[st
 
 
 def _method_values(preset: str, setup: Setup) -> dict[str, Any]:
-    own = [section.get("algorithms", {}).get(setup.algorithm, {}) for section in _lineage(preset, setup)]
+    chain = extended(preset, setup.data.rules.preset_section)
+    own = [section.get("algorithms", {}).get(setup.algorithm, {}) for section in chain]
     sections = general_sections(own, setup.data.kind, frozen=False)
     return {name: value for section in sections for name, value in values_of(section).items()}
-
-
-def _lineage(name: str, setup: Setup) -> list[Section]:
-    preset = presets()[name]
-    preset = preset.get(setup.data.rules.preset_section or "", preset)
-    return [*(_lineage(preset["extends"], setup) if "extends" in preset else []), preset]
