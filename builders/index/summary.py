@@ -13,6 +13,8 @@ _MAX_COLUMNS = 8
 _MAX_ROWS = 30
 _ROWS_AT_EACH_END = 10
 _MAX_GAP_WARNINGS = 5
+_UNEVEN = 2
+"""Classes are uneven if the largest is this many times the smallest."""
 
 Grid = tuple[list[str], list[list[str]]]
 """A table's header and rows."""
@@ -48,6 +50,7 @@ class Summary:
             "counts": {domain: self._by_class_name(counts) for domain, counts in self.counts.items()},
             "splits": self._split_sizes(),
             "captioned_images": self._captioned_images(),
+            "uneven_classes": bool(self._uneven_classes()),
             "class_texts": dataset.class_texts is not None,
             **{key: dataset.provenance.get(key) for key in ("verified", "skipped", "truncated", "identical")},
         }
@@ -60,7 +63,7 @@ class Summary:
         return f"{self.dataset.name}: {images}, {classes}, {domains}"
 
     def notes(self) -> list[str]:
-        """Returns the lines below the table, on splits, texts and differences from the published dataset."""
+        """Returns the lines below the table, on splits, texts, uneven classes and the variant."""
         notes = []
         splits = self._split_sizes()
         if splits:
@@ -70,6 +73,7 @@ class Summary:
             notes.append(f"Images with captions: {captioned:,}")
         if self.dataset.class_texts is not None:
             notes.append("Class texts: one for each class")
+        notes += self._uneven_classes()
         if self.dataset.variant:
             notes.append(f"Differs from the published dataset: {self.dataset.variant}")
         return notes
@@ -115,6 +119,20 @@ class Summary:
             rows = [*rows[:_ROWS_AT_EACH_END], ellipsis, *rows[-_ROWS_AT_EACH_END:]]
         totals = Counter(label for label in self.dataset.samples.label if label >= 0)
         return header, [*rows, _domain_row("total", totals)]
+
+    def _uneven_classes(self) -> list[str]:
+        sizes = sum(self.counts.values(), Counter[int]()).most_common()
+        if not sizes or sizes[0][1] < _UNEVEN * sizes[-1][1]:
+            return []
+        total = sum(count for _, count in sizes)
+        largest, smallest = (
+            f"{self.dataset.classes[label]} has {counted(count, 'image')} ({count / total:.0%})"
+            for label, count in (sizes[0], sizes[-1])
+        )
+        return [
+            f"The classes are uneven: {largest}, and {smallest}. Accuracy can hide a missed class, so go by balanced "
+            "accuracy."
+        ]
 
     def _by_class_name(self, counts: Counter[int]) -> dict[str, int]:
         return {self.dataset.classes[label]: counts[label] for label in sorted(counts)}

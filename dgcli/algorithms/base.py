@@ -45,6 +45,16 @@ class Needs:
     second_pass: bool = False
     """Training is repeated with the validation images, and both passes sample without replacement."""
 
+    @property
+    def convolutions(self) -> bool:
+        """Whether it needs a convolutional network."""
+        return self.inner_layers or self.batch_norm
+
+    @property
+    def of_backbone(self) -> bool:
+        """Whether it needs anything that cached features lack."""
+        return self.pixels or self.convolutions
+
     def describe(self) -> list[str]:
         """Returns the needs that `dgcli list` shows."""
         named = {

@@ -53,6 +53,9 @@ class Learner:
         hparams: Mapping[str, Any],
         sources: Sources,
         optimizer: str = "adam",
+        *,
+        lr_factors: Mapping[Tensor, float] | None = None,
+        clip_norm: float = 0.0,
     ) -> None:
         self.network = network.train()
         self.sources = sources
@@ -60,7 +63,9 @@ class Learner:
         self.device = network.device
         self.dtype = network.classifier.weight.dtype
         self.sharding = network.sharding = Sharding()
-        self.optimization = Optimization(optimizer, self.device, network.precision)
+        self.optimization = Optimization(
+            optimizer, self.device, network.precision, lr_factors=lr_factors, clip_norm=clip_norm
+        )
         self.optimization.before_step = partial(self.sharding.sync_gradients, network)
         self.updates = 0
         self.train_head_only = False
@@ -89,6 +94,7 @@ class Learner:
             raise return_value_error(maker.make_optimizer, "one torch optimizer")
         if shared not in optimization.optimizers:
             apply_group_keys(shared)
+            self._apply_layer_decay(shared)
             optimization.adopt("shared", shared)
         for name, made in self._methods_optimizers():
             optimization.adopt(name, made)
@@ -96,6 +102,15 @@ class Learner:
         if wanted.difference(*trained):
             raise return_value_error(maker.make_optimizer, "an optimizer for all the groups that it is given")
         return shared
+
+    def _apply_layer_decay(self, optimizer: Optimizer) -> None:
+        """Splits the groups of an optimizer that a method has made itself."""
+        if not self.optimization.lr_factors:
+            return
+        groups = optimizer.param_groups
+        if any("initial_lr" in group for group in groups):
+            raise MethodError("A method's own scheduler would undo layer_decay. Use --set layer_decay=1.")
+        groups[:] = [part for group in groups for part in self.optimization.split_by_layer(group)]
 
     def _methods_optimizers(self) -> Iterator[tuple[str, Optimizer | LRScheduler]]:
         """Yields the optimizers and schedulers that the methods hold, alone or in a list or dict, each with a name."""

@@ -31,6 +31,7 @@ class MethodFile:
     sources: dict[Path, bytes]
     """The file and the user's modules that it imports, as they were when they were loaded."""
     methods: dict[str, type[Algorithm]]
+    module: ModuleType
 
     @property
     def is_edited(self) -> bool:
@@ -64,22 +65,12 @@ _SHORT_NAMES: dict[str, str] = {}
 
 
 def load(argument: str) -> type[Algorithm]:
-    """Returns the method that FILE.py or FILE.py:CLASS names. The file is run again only if it has been edited."""
+    """Returns the method that FILE.py or FILE.py:CLASS names."""
     name = argument
     class_name = ""
     if not argument.lower().endswith(".py"):
         name, _, class_name = argument.rpartition(":")
-    path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (pathlib raises for an unknown user)
-    if not path.is_file():
-        raise UserError(f"There is no file {path}. Give the path of the method's file, or a name from `dgcli list`.")
-
-    file = _FILE_BY_PATH.get(path)
-    if file is None or file.is_edited:
-        with pointing_at_method_files():
-            file = _run_file(path)
-        _FILE_BY_PATH[path] = file
-        _FILE_BY_METHOD.update(dict.fromkeys(file.methods.values(), file))
-
+    file = load_file(name, "Give the path of the method's file, or a name from `dgcli list`.")
     names = list(file.methods)
     if not names:
         raise UserError(
@@ -91,6 +82,20 @@ def load(argument: str) -> type[Algorithm]:
         example = quote(f"{name}:{names[-1]}")
         raise UserError(f"{name} defines {' and '.join(names)}. Name one, as in --algo {example}")
     return file.methods[names[0]]
+
+
+def load_file(name: str, remedy: str) -> MethodFile:
+    """Runs a user's file, unless it has been run and not edited since. `remedy` is said if there is no such file."""
+    path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (pathlib raises for an unknown user)
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. {remedy}")
+    file = _FILE_BY_PATH.get(path)
+    if file is None or file.is_edited:
+        with pointing_at_method_files():
+            file = _run_file(path)
+        _FILE_BY_PATH[path] = file
+        _FILE_BY_METHOD.update(dict.fromkeys(file.methods.values(), file))
+    return file
 
 
 def files_of(methods: Sequence[type[Algorithm]]) -> dict[type[Algorithm], MethodFile]:
@@ -114,7 +119,7 @@ def _run_file(path: Path) -> MethodFile:
         methods = _methods_in(module)
         for method in methods:
             _prepare(method, path)
-    return MethodFile(path, sources, {method.__name__: method for method in methods})
+    return MethodFile(path, sources, {method.__name__: method for method in methods}, module)
 
 
 def _methods_in(module: ModuleType) -> list[type[Algorithm]]:

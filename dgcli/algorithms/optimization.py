@@ -1,6 +1,7 @@
 """Optimizers, their schedule and loss scaling, for every method."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -15,10 +16,25 @@ _GROUP_KEYS = {"params", "param_names", "name", "factor", "base_lr", "scheduled_
 
 
 class Optimization:
-    """Creates and steps a run's optimizers, so that each gets the schedule, loss scaling and checkpoints."""
+    """Creates and steps a run's optimizers, so that each gets the schedule, loss scaling and checkpoints.
 
-    def __init__(self, kind: str, device: torch.device, precision: str) -> None:
+    Args:
+        lr_factors: Layer-wise decay: a factor on the learning rate of some parameters.
+        clip_norm: The largest norm of the gradient in a step, or 0 for any.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        device: torch.device,
+        precision: str,
+        *,
+        lr_factors: Mapping[Tensor, float] | None = None,
+        clip_norm: float = 0.0,
+    ) -> None:
         self.kind = kind
+        self.lr_factors = lr_factors or {}
+        self.clip_norm = clip_norm
         self.device = device
         self.optimizers: list[Optimizer] = []
         self.adopted: dict[str, Optimizer | LRScheduler] = {}
@@ -49,18 +65,35 @@ class Optimization:
             params = [parameter for parameter in group["params"] if parameter.requires_grad]
             options = {"lr": lr * group.get("factor", 1), "weight_decay": weight_decay}
             options |= {key: value for key, value in group.items() if key != "factor" and value is not None}
-            if params:
-                trained.append({**options, "params": params, "base_lr": options["lr"], "scheduled_lr": options["lr"]})
+            spares_vectors = self.kind == "adamw" and group.get("weight_decay") is None
+            for part in self.split_by_layer({**options, "params": params}, spares_vectors=spares_vectors):
+                trained.append({**part, "base_lr": part["lr"], "scheduled_lr": part["lr"]})
+        fused = None if self.device.type == "mps" else True
         optimizer: Optimizer
         if self.kind == "sgd":
             optimizer = torch.optim.SGD(trained, lr, momentum=0.9)
         elif self.kind == "adam":
-            optimizer = torch.optim.Adam(trained, lr, betas, fused=None if self.device.type == "mps" else True)
+            optimizer = torch.optim.Adam(trained, lr, betas, fused=fused)
+        elif self.kind == "adamw":
+            optimizer = torch.optim.AdamW(trained, lr, betas, fused=fused)
         else:
             raise ValueError(f"There is no branch for optimizer={self.kind}.")
         _check_group_keys(optimizer, trained)
         self.optimizers.append(optimizer)
         return optimizer
+
+    def split_by_layer(self, group: dict[str, Any], *, spares_vectors: bool = False) -> Iterator[dict[str, Any]]:
+        """Yields the group in parts that each have their layer's learning rate. The parameters keep their order.
+
+        With `spares_vectors`, biases and the gains of norms get no weight decay.
+        """
+
+        def treatment(parameter: Tensor) -> tuple[float, bool]:
+            return self.lr_factors.get(parameter, 1), spares_vectors and parameter.ndim <= 1
+
+        for (factor, is_spared), parameters in groupby(group["params"], treatment):
+            part = {**group, "params": list(parameters), "lr": group["lr"] * factor}
+            yield part | {"weight_decay": 0.0} if is_spared else part
 
     def adopt(self, name: str, made: Optimizer | LRScheduler) -> None:
         """Gives an optimizer that a method made itself the schedule and checkpoints, and a scheduler the latter."""
@@ -126,6 +159,10 @@ class Optimization:
         for parameter, start, strength in self._l2_sp:
             if parameter.grad is not None:
                 parameter.grad.add_(self.scaler.scale(parameter.detach() - start), alpha=strength)
+        if self.clip_norm:
+            for optimizer in optimizers:
+                self.scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(parameters, self.clip_norm)
         for optimizer in optimizers:
             self.scaler.step(optimizer)
         self.scaler.update()

@@ -1,1 +1,1 @@
-"""The model search of the preset `auto`, which chooses a frozen backbone and its head from the sources alone."""
+"""The model search of the preset `auto`, which chooses a run's recipe from the sources alone. Start at `search`."""

@@ -12,6 +12,14 @@ if TYPE_CHECKING:
     from dgcli.inference.evaluate import Evaluation
 
 _CLASSES_SHOWN = 40
+_TITLES = {
+    "accuracy": "Accuracy",
+    "majority_baseline": "Majority",
+    "balanced_accuracy": "Balanced",
+    "auroc": "AUROC",
+    "macro_f1": "Macro F1",
+    "worst_region_accuracy": "Worst region",
+}
 
 
 def command(
@@ -49,9 +57,7 @@ def command(
 
 def _print_domains(result: "Evaluation") -> None:
     domains: dict[str, Any] = result["domains"]
-    titles = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced", "macro_f1": "Macro F1"}
-    if any("worst_region_accuracy" in scores for scores in domains.values()):
-        titles["worst_region_accuracy"] = "Worst region"
+    titles = {key: title for key, title in _TITLES.items() if any(key in scores for scores in domains.values())}
     rows = []
     for name, scores in domains.items():
         metrics = [percent(scores.get(key)) for key in titles]
@@ -63,7 +69,7 @@ def _print_domains(result: "Evaluation") -> None:
 def _print_classes(result: "Evaluation") -> None:
     by_domain = [scores["classes"] for scores in result["domains"].values()]
     classes = sorted(set().union(*by_domain))
-    title = "Accuracy by class"
+    title = "Recall by class"
     if len(classes) > _CLASSES_SHOWN:
         title = f"The {_CLASSES_SHOWN} hardest of {len(classes)} classes (--json has all)"
         classes.sort(key=lambda name: min(accuracies.get(name, 1) for accuracies in by_domain))

@@ -30,6 +30,16 @@ ImageSize = Annotated[int | None, typer.Option(help="Side of the square input, i
 BatchSize = Annotated[
     int | None, typer.Option(help="Images per step from each source domain; on WILDS, in the whole batch.")
 ]
+Minutes = Annotated[
+    float | None, typer.Option(help="About how long the preset auto may search and train. By default, about 20.")
+]
+Augment = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME|FILE.py",
+        help="Fine-tune with these augmentations, such as stain or flip+rotate+zoom, or with your own function.",
+    ),
+]
 Seed = Annotated[
     int | None, typer.Option(help="Seed of the initial weights and the batches. By default, derived as in DomainBed.")
 ]

@@ -50,6 +50,8 @@ def command(
     steps: options.Steps = None,
     image_size: options.ImageSize = None,
     batch_size: options.BatchSize = None,
+    minutes: options.Minutes = None,
+    augment: options.Augment = None,
     seed: options.Seed = None,
     overrides: options.Overrides = None,
     keep: Annotated[
@@ -67,7 +69,7 @@ def command(
     device: options.Device = "auto",
     parallel: Annotated[int | None, typer.Option(help="Jobs at once: per GPU, on the CPU, or per Slurm array.")] = None,
     partition: Annotated[str | None, typer.Option(help="Slurm: the partition.")] = None,
-    minutes: Annotated[
+    time_limit: Annotated[
         int | None,
         typer.Option("--time", help="Slurm: a job's time limit in minutes, after which it is requeued. Default: 240."),
     ] = None,
@@ -119,6 +121,8 @@ def command(
         "steps": steps,
         "image_size": image_size,
         "batch_size": batch_size,
+        "minutes": minutes,
+        "augment": augment,
         "seed": seed,
         "keep": keep,
         "explain": explain,
@@ -127,7 +131,7 @@ def command(
     }
     slurm_flags = {
         "partition": partition,
-        "time": minutes,
+        "time": time_limit,
         "gpus": gpus,
         "cpus": cpus,
         "memory": memory,

@@ -76,7 +76,7 @@ def _print_settings(rows: list[dict[str, Any]]) -> None:
 
 
 def _settings_with_effect(values: dict[str, Any]) -> list[str]:
-    other_kind = "fine-tuning" if values["frozen"] else "frozen"
+    other_kind = "frozen" if values["frozen"] is False else "fine-tuning"
     unused = {name for name, setting in SETTINGS.items() if setting.only == other_kind}
     return [f"{name}={setting_text(value)}" for name, value in values.items() if name not in unused]
 

@@ -7,10 +7,14 @@ import typer
 
 from dgcli.cli import options
 from dgcli.cli.output import percent, print_json, print_line, suggest
+from dgcli.core.messages import first_few
 from dgcli.core.shell import quote
 
 if TYPE_CHECKING:
     from dgcli.runs.public import TrainResult
+    from dgcli.runs.records import Scores
+
+_RECALLS_SHOWN = 10
 
 
 def command(
@@ -35,6 +39,8 @@ def command(
     steps: options.Steps = None,
     image_size: options.ImageSize = None,
     batch_size: options.BatchSize = None,
+    minutes: options.Minutes = None,
+    augment: options.Augment = None,
     trial: Annotated[
         int | None, typer.Option(help="The trial's number, which seeds the validation split and the run. By default 0.")
     ] = None,
@@ -73,7 +79,7 @@ def command(
 
     dgcli train --algo ridg
     dgcli train --algo ridg+swad --dataset pacs --target sketch --preset ridg-paper
-    dgcli train --target none --set lr=1e-3
+    dgcli train --target none --minutes 5
     dgcli train --algo ./method.py --log tensorboard
 
     The checkpoint is selected on the source domains' validation images. The same command again resumes an unfinished
@@ -95,6 +101,8 @@ def command(
         "steps": steps,
         "image_size": image_size,
         "batch_size": batch_size,
+        "minutes": minutes,
+        "augment": augment,
         "trial": trial,
         "draw": draw,
         "seed": seed,
@@ -124,17 +132,37 @@ def print_result(result: "TrainResult", as_json: bool) -> None:
 
 def _print_accuracies(result: "TrainResult") -> None:
     step = "" if result["selected_step"] is None else f"Selected step {result['selected_step']}. "
-    print_line(f"{step}Validation accuracy on the sources: {percent(result['validation_accuracy'])}%")
+    validation = f"Validation accuracy on the sources: {percent(result['validation_accuracy'])}%"
+    if result["selection_metric"] == "balanced_accuracy":
+        validation += f" (balanced {percent(result['validation_score'])}%)"
+    print_line(step + validation)
     for name, scores in result["test"].items():
-        details = [f"macro F1 {percent(scores['macro_f1'])}"]
-        if "worst_region_accuracy" in scores:
-            details.append(f"worst region {percent(scores['worst_region_accuracy'])}%")
-        details.append(f"{scores['n']:,} images")
-        if result["transductive"]:
-            details.append("transductive")
-        print_line(f"Test accuracy on {name}: {percent(scores['accuracy'])}% ({', '.join(details)})")
+        _print_scores(name, scores, result["transductive"])
     estimate = result.get("new_source")
     if estimate:
         left_out = ", ".join(f"{name} {percent(accuracy)}%" for name, accuracy in estimate["left_out"].items())
-        accuracy = percent(estimate["accuracy"])
-        print_line(f"Estimated accuracy on a new source: {accuracy}% (left out in turn: {left_out})")
+        details = f"left out in turn: {left_out}"
+        if "balanced_accuracy" in estimate:
+            details = f"balanced {percent(estimate['balanced_accuracy'])}%; {details}"
+        print_line(f"Estimated accuracy on a new source: {percent(estimate['accuracy'])}% ({details})")
+
+
+def _print_scores(name: str, scores: "Scores", transductive: bool) -> None:
+    details = [f"macro F1 {percent(scores['macro_f1'])}"]
+    if "worst_region_accuracy" in scores:
+        details.append(f"worst region {percent(scores['worst_region_accuracy'])}%")
+    details.append(f"{scores['n']:,} images")
+    if transductive:
+        details.append("transductive")
+    print_line(f"Test accuracy on {name}: {percent(scores['accuracy'])}% ({', '.join(details)})")
+
+    figures = [
+        f"Balanced accuracy {percent(scores['balanced_accuracy'])}%",
+        f"majority baseline {percent(scores['majority_baseline'])}%",
+    ]
+    if "auroc" in scores:
+        figures.append(f"AUROC {percent(scores['auroc'])}")
+    print_line(f"  {', '.join(figures)}")
+    lowest_first = sorted(scores["recall"].items(), key=lambda item: item[1])
+    recalls = [f"{label} {percent(recall)}%" for label, recall in lowest_first]
+    print_line(f"  Recall, lowest first: {first_few(recalls, _RECALLS_SHOWN)}")

@@ -32,7 +32,7 @@ def after_selection(config: RunConfig, selected_step: int) -> list[str]:
 
 def _overruled_settings(config: RunConfig) -> Iterator[str]:
     names = SettingNames(config.methods)
-    values = config.settings | config.hparams
+    values = config.values
     given = {}
     for typed, text in config.request.typed_settings():
         for name in names.meanings_of(typed):
@@ -49,6 +49,10 @@ def _overruled_settings(config: RunConfig) -> Iterator[str]:
             yield f"{field.replaces} has no effect, since {name}={values[name]} takes its place."
     if given.get("pretrained") and not config.pretrained:
         yield f"pretrained has no effect, since {config.backbone} has no published weights."
+    if given.get("minutes") and not config.model_search:
+        yield "minutes has no effect without the model search, which --preset auto runs for a pretrained backbone."
+    if config.augment != "default" and "augment" in given and not config.hparams["data_augmentation"]:
+        yield "augment has no effect with data_augmentation=false."
     if given.get("epochs") and not config.epochs:
         yield "epochs has no effect, since steps is given too."
     if "groups_per_batch" in given and not config.compares_domains:

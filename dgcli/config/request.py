@@ -7,7 +7,7 @@ from typing import Any
 
 from dgcli.core.names import as_names
 
-SETTING_FLAGS = ("backbone", "frozen", "steps", "image_size", "batch_size")
+SETTING_FLAGS = ("backbone", "frozen", "steps", "image_size", "batch_size", "minutes", "augment")
 """The settings and hyper-parameters that have a flag of their own, beside `--set`."""
 
 
@@ -35,11 +35,13 @@ class Request:
     """From `--set`: any setting or hyper-parameter, as a value or as text."""
     track_target: bool = False
     """Score the targets at every evaluation, which the leave-one-out and oracle rules need."""
+    minutes: float | None = None
+    augment: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("targets", "sources"):
             object.__setattr__(self, name, as_names(getattr(self, name)))
-        for name in ("algo", "dataset", "backbone"):
+        for name in ("algo", "dataset", "backbone", "augment"):
             value = getattr(self, name)
             if isinstance(value, os.PathLike):
                 # A Path drops the leading ./ that tells a file from a name.

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import re
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from dgcli.algorithms import registry
+from dgcli.algorithms.augment_file import is_augment_file
 from dgcli.algorithms.base import Algorithm
 from dgcli.algorithms.hparams import Search
 from dgcli.config import presets
 from dgcli.config.checks import check_methods, check_settings
+from dgcli.config.frozen import implied_by_request
 from dgcli.config.names import SettingNames
 from dgcli.config.request import Request
 from dgcli.config.run_config import AUTO, EXECUTION_SETTINGS, SETTINGS, RunConfig
@@ -19,6 +23,7 @@ from dgcli.core.names import choose
 from dgcli.core.seeds import seed_hash
 from dgcli.data.image_cache import choose_image_cache
 from dgcli.data.sampling import steps_per_epoch
+from dgcli.data.transforms import AUGMENTATIONS
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.protocols import protocol_of
 
@@ -71,7 +76,7 @@ def resolve(
     sources, targets = protocol_of(dataset).choose_domains(dataset, request.sources, request.targets)
 
     names = SettingNames(methods)
-    given = _parse_flags(request, names)
+    given = parse_flags(request, names)
     values, searches = _defaults_and_ranges(preset, preset_changes or {}, methods, names, dataset, given)
     overrides = {
         name: value
@@ -84,6 +89,8 @@ def resolve(
     if "augmentation" in overrides:
         values["safe_augmentation"] = False  # an augmentation that was chosen over the preset's is applied whole
     values |= given
+    if values["frozen"] is None:
+        values["frozen"] = implied_by_request(methods, names, given)
     check_settings(values, given, dataset)
     values |= _derived_settings(values, given, dataset)
     if values["precision"] == AUTO:
@@ -121,7 +128,7 @@ def default_preset(kind: str, gpu: bool) -> str:
     """Returns the preset for a kind of dataset. `gpu` means CUDA: Apple's is too small for the papers' presets."""
     if kind in _PRESETS_ON_ANY_DEVICE:
         return _PRESETS_ON_ANY_DEVICE[kind]
-    return _GPU_PRESETS.get(kind, "best") if gpu else AUTO
+    return _GPU_PRESETS.get(kind, AUTO) if gpu else AUTO
 
 
 def setting_names(algo: str) -> set[str]:
@@ -135,15 +142,29 @@ def run_seed(dataset: Dataset, label: str, targets: Sequence[str], draw: int, tr
     return seed_hash(_DOMAINBED_NAMES.get(dataset.kind, dataset.name), label, held_out, draw, trial)
 
 
-def _parse_flags(request: Request, names: SettingNames) -> dict[str, Any]:
+def parse_flags(request: Request, names: SettingNames) -> dict[str, Any]:
     """Returns the values that the request gives, by their stored names."""
     given: dict[str, Any] = {}
     for typed, text in request.typed_settings():
         name = names.stored_name(typed)
         value = names.fields[name].parse(text)
+        if name == "augment":
+            value = _spelt_out(value)
         if given.setdefault(name, value) != value:
             raise UserError(f"{name} is given twice, as {given[name]!r} and {value!r}. Keep one.")
     return given
+
+
+def _spelt_out(augment: str) -> str:
+    """Returns a value of `augment` with its names in one spelling and order."""
+    if is_augment_file(augment):
+        return augment
+    known = [*AUGMENTATIONS, "none", "default"]
+    typed = [name.strip().lower().replace("color", "colour") for name in re.split("[+,]", augment)]
+    chosen = {choose(name, known, "augmentation") for name in typed}
+    if len(chosen) > 1 and not chosen.issubset(AUGMENTATIONS):
+        raise UserError(f"augment={augment} joins none or default with other names. Give either alone.")
+    return "+".join(name for name in known if name in chosen)
 
 
 def _defaults_and_ranges(
@@ -156,15 +177,25 @@ def _defaults_and_ranges(
 ) -> tuple[dict[str, Any], dict[str, Search | None]]:
     """Returns each name's value before flags and random draws, and the range that a draw would search."""
     lineage = presets.lineage(preset, dataset)
-    frozen = given.get("frozen", any(section.get("frozen") for section in lineage))
-    other_kind, remedy = ("fine-tuning", "--no-frozen") if frozen else ("frozen", "--frozen")
-    for name in given:
-        if names.fields[name].only == other_kind:
-            raise UserError(f"{name} has no effect on this run. Leave it out, or add {remedy}.")
+    of_preset = ChainMap(dict(preset_changes), *reversed(lineage)).get("frozen", False)
+    frozen = given.get("frozen", SETTINGS["frozen"].parse(of_preset))
+    if frozen is None:
+        frozen = implied_by_request(methods, names, given)
+    if frozen is not None:
+        other_kind, remedy = ("fine-tuning", "--no-frozen") if frozen else ("frozen", "--frozen")
+        for name in given:
+            if names.fields[name].only == other_kind:
+                raise UserError(f"{name} has no effect on this run. Leave it out, or add {remedy}.")
 
-    chosen, ranges = _read_preset(lineage, methods, names, dataset, frozen)
+    # Until the model search has chosen, a run has the values of a frozen one.
+    chosen, ranges = _read_preset(lineage, methods, names, dataset, frozen is not False)
     chosen |= preset_changes
     values = {name: field.parse(chosen.get(name, field.default)) for name, field in names.fields.items()}
+    if values["frozen"] is None and implied_by_request(methods, names, given):
+        values["frozen"] = True
+    if given.get("selection_metric", values["selection_metric"]) == "balanced_accuracy":
+        needs = [method.needs_for(method.hparams_from(values | dict(given))) for method in methods]
+        values["class_balanced"] = not any(need.second_pass for need in needs)
     searches = {name: ranges.get(name, field.search) for name, field in names.fields.items()}
     for name, field in names.fields.items():
         if field.like and name not in chosen:
@@ -222,8 +253,10 @@ def _derived_settings(values: Mapping[str, Any], given: Mapping[str, Any], datas
         epoch_steps = steps_per_epoch((dataset.samples.split or []).count("train"), values["batch_size"])
         derived["steps"] = values["epochs"] * epoch_steps
         derived["eval_every"] = given.get("eval_every", epoch_steps)
-    if values["frozen"]:
+    if values["frozen"] is not False:
         return derived | {"image_cache": "none", "augment_validation": False, "safe_augmentation": False}
+    if not pretrained and values["backbone"] != AUTO:
+        derived["model_search"] = False  # its probes and its recipes rest on pretrained features
     if not pretrained and "freeze_bn" not in given:
         derived["freeze_bn"] = False  # there are no statistics worth keeping
     if values["image_cache"] in ("exact", AUTO):

@@ -1,18 +1,19 @@
 """`RunConfig`: everything that defines a run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
 from dgcli.algorithms import registry
+from dgcli.algorithms.augment_file import AugmentFile, is_augment_file
 from dgcli.algorithms.base import Algorithm, Needs
-from dgcli.algorithms.code import code_digest
+from dgcli.algorithms.code import code_digest, digest_of_sources
 from dgcli.algorithms.hparams import fields_of, hparam
 from dgcli.config.request import Request
 from dgcli.core.files import digest_of
 from dgcli.core.names import find, shown_label
-from dgcli.data.transforms import Transform
+from dgcli.data.transforms import AUGMENTATIONS, SMALLEST_CROP, Transform
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.protocols import protocol_of
 from dgcli.models.backbone_names import backbone_parts, local_digests
@@ -45,10 +46,22 @@ class RunConfig:
         "The network: a timm name, open_clip:MODEL/TAG, hf:REPO, tiny-cnn, mnist-cnn, a path, or auto.",
     )
     pretrained: bool = hparam(True, "Start from the backbone's published weights.")
-    frozen: bool = hparam(False, "Freeze the backbone, and train an adapter and the head on its cached features.")
+    frozen: bool | None = hparam(
+        False,
+        "Freeze the backbone, and train an adapter and the head on its cached features. none lets the model search "
+        "choose.",
+    )
     image_size: int = hparam(224, "Side of the network's input, in pixels.", ge=8, le=4096)
     steps: int = hparam(5001, "Number of training steps.", ge=1)
     eval_every: int = hparam(300, "Steps between evaluations.", ge=1)
+    selection_metric: Literal["accuracy", "balanced_accuracy"] = hparam(
+        "accuracy",
+        "What training, selection, the model search and abstaining aim at. On WILDS, accuracy stands for the dataset's "
+        "own metric.",
+    )
+    selection_margin: float = hparam(
+        0.0, "Select the last step whose validation score is within this of the best; 0 takes the first best.", lt=1
+    )
     holdout_fraction: float = hparam(0.2, "Share of each source kept for validation.", gt=0, lt=1)
     split: Literal["published", "stratified"] = hparam(
         "published",
@@ -56,12 +69,38 @@ class RunConfig:
         "out of validation and test, and puts every class on both sides of the validation split.",
     )
     augmentation: Transform = hparam("domainbed", "How images are cropped, resized and augmented.")
+    augment: str = hparam(
+        "default",
+        f"Vary training images by these, joined with +: {', '.join(AUGMENTATIONS)}. Or none, or a .py file. default "
+        "is what the setting augmentation does.",
+        only="fine-tuning",
+    )
+    center_crop: float = hparam(
+        1.0, "The share of an image's width and height that the model sees.", ge=SMALLEST_CROP, le=1, only="fine-tuning"
+    )
+    views: int = hparam(
+        1,
+        "Average each prediction over 1, 2, 4 or 8 views: with the mirror image, upside down, and turned.",
+        only="fine-tuning",
+    )
     safe_augmentation: bool = hparam(
         False, "Leave out flips, turns, hue shifts and greyscale, which can change a label.", only="fine-tuning"
     )
     augment_validation: bool = hparam(False, "Validate on augmented images, as DomainBed does.", only="fine-tuning")
     freeze_bn: bool = hparam(True, "Keep batch norm's pretrained running statistics.", only="fine-tuning")
-    optimizer: Literal["adam", "sgd"] = hparam("adam", "The optimizer: adam, or sgd with momentum 0.9.")
+    optimizer: Literal["adam", "adamw", "sgd"] = hparam(
+        "adam", "The optimizer: adam, sgd with momentum 0.9, or adamw, whose weight_decay spares biases and norms."
+    )
+    clip_norm: float = hparam(0.0, "Clip the gradient to this norm; 0 does not.")
+    layer_decay: float = hparam(
+        1.0, "Each block's learning rate, as a share of the next block's.", gt=0, le=1, only="fine-tuning"
+    )
+    linear_probe: bool = hparam(
+        False, "LP-FT: start fine-tuning from a head that was fitted to the backbone's features.", only="fine-tuning"
+    )
+    wise_ft: float = hparam(
+        0.0, "WiSE-FT: the share of the initial weights that is mixed into the final ones.", lt=1, only="fine-tuning"
+    )
     schedule: Literal["constant", "cosine", "decay"] = hparam(
         "constant", "The learning rate schedule: constant, cosine, or decay by 0.96 each epoch."
     )
@@ -70,10 +109,24 @@ class RunConfig:
     groups_per_batch: int = hparam(2, "WILDS: groups in a batch, for methods that compare groups.", ge=1)
     adapter_width: int = hparam(128, "Hidden units of the adapter on frozen features.", ge=1, only="frozen")
     lora_rank: int = hparam(0, "Fine-tune a ViT through LoRA of this rank; 0 tunes all of it.", only="fine-tuning")
+    tuned_blocks: int = hparam(
+        0, "Fine-tune only the backbone's last so many blocks or stages; 0 tunes all of it.", only="fine-tuning"
+    )
+    depth: int = hparam(0, "Keep only a transformer's first so many blocks; 0 keeps all.", only="fine-tuning")
+    pooling: Literal["backbone", "patches"] = hparam(
+        "backbone",
+        "The features: the backbone's own, or with patches, also a plain and a centre-weighted mean of its patches.",
+        only="fine-tuning",
+    )
     head_init: Literal["random", "class-names", "auto"] = hparam(
         "random",
         "The head's initial weights: random, class-names (their text embeddings, from SigLIP or open_clip), "
         "or auto (the model search chooses).",
+    )
+    prompts: str | None = hparam(
+        None,
+        "Your own prompts for a head from the class names, separated by |. {} stands for a class's name, and {text} "
+        "for its description from `prepare --class-texts`.",
     )
     l2_sp: float | None = hparam(
         None,
@@ -82,8 +135,14 @@ class RunConfig:
     )
     model_search: bool = hparam(
         False,
-        "Before training, fit linear probes on the sources to choose l2_sp, and any backbone or head_init set to auto.",
-        only="frozen",
+        "Before training, try recipes on the sources, and take the best for whatever the flags leave open.",
+    )
+    minutes: float | None = hparam(
+        None,
+        "About how long the model search and training may take. none plans for 20, and allows a large frozen backbone "
+        "longer if it is the best.",
+        gt=0,
+        le=100_000,
     )
     init_seed: int | None = hparam(None, "A separate seed for the initial weights. Runs that share it can be merged.")
     paired: bool = hparam(False, "Give every method ERM's seed, and so the same initial weights and batches.")
@@ -128,6 +187,11 @@ class RunConfig:
         """The settings that the result depends on, by name."""
         return {name: getattr(self, name) for name in SETTINGS if name not in EXECUTION_SETTINGS}
 
+    @property
+    def values(self) -> dict[str, Any]:
+        """Those settings, and the hyper-parameters."""
+        return self.settings | self.hparams
+
     @cached_property
     def needs(self) -> dict[type[Algorithm], Needs]:
         """What each method needs, given its hyper-parameters."""
@@ -153,10 +217,22 @@ class RunConfig:
         """How many images a batch takes from each of its sources or groups."""
         return self.hparams["batch_size"] // (self.groups_per_step or 1)
 
+    @property
+    def is_balanced(self) -> bool:
+        """Whether every class counts equally, whatever its number of images."""
+        return self.selection_metric == "balanced_accuracy"
+
+    @cached_property
+    def augment_file(self) -> AugmentFile | None:
+        """The user's own augmentation, if `augment` names a file."""
+        return AugmentFile(self.augment) if is_augment_file(self.augment) else None
+
     @cached_property
     def code(self) -> dict[str, str]:
-        """Digests of what can be edited under an unchanged name: a method's code, and models on the disk."""
+        """Digests of what can be edited under an unchanged name: the user's code, and models on the disk."""
         digests = {}
+        if self.augment_file:
+            digests[self.augment] = digest_of_sources(self.augment_file.file.sources.values()) or ""
         for method in self.methods:
             digest = code_digest(method)
             if digest:
@@ -181,6 +257,12 @@ class RunConfig:
         if self.code:
             identity.append(self.code)
         return digest_of(identity)
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """Returns the config with other values for some settings and hyper-parameters, which are not checked."""
+        settings = {name: value for name, value in values.items() if name in SETTINGS}
+        hparams = {name: value for name, value in values.items() if name not in SETTINGS}
+        return replace(self, hparams=self.hparams | hparams, **settings)
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the config as the fields of `run.json`."""

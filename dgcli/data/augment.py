@@ -126,19 +126,24 @@ def _shift_hue(images: Tensor, shift: Tensor | float) -> Tensor:
 
 def finish(cropped: Tensor, draws: TransformDraws, preprocessing: Preprocessing) -> Tensor:
     """Recolours and normalises cropped N × 3 × S × S values of 0 to 255, which gives the backbone's input."""
-    images = cropped.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+    images = to_unit_range(cropped)
     if draws.colours is not None:
         apply_colours = recolour_each if images.device.type == "cpu" else recolour
         apply_colours(images, draws.colours)
-    return _normalize(images, preprocessing)
+    return normalize(images, preprocessing)
+
+
+def to_unit_range(images: Tensor) -> Tensor:
+    """Converts N × 3 × S × S values of 0 to 255 to contiguous floats of 0 to 1. Floats may be changed in place."""
+    return images.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
 
 
 def from_bytes(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
     """Converts N × S × S × 3 bytes to the backbone's input."""
-    return _normalize(pixels.permute(0, 3, 1, 2).float().contiguous() / 255, preprocessing)
+    return normalize(pixels.permute(0, 3, 1, 2).float().contiguous() / 255, preprocessing)
 
 
-def _normalize(images: Tensor, preprocessing: Preprocessing) -> Tensor:
+def normalize(images: Tensor, preprocessing: Preprocessing) -> Tensor:
     """Standardises N × 3 × S × S values of 0 to 1 in place, and returns them in the device's memory format."""
     if preprocessing.transform == "rxrx1":
         std, mean = torch.std_mean(images, (2, 3), keepdim=True)

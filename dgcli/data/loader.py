@@ -1,6 +1,6 @@
 """Loads the network's input for a batch of sample indices: images, or cached features."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -12,14 +12,18 @@ from torch import Tensor
 
 from dgcli.core.devices import free_memory
 from dgcli.core.process import usable_cores
-from dgcli.data.augment import crop_and_resize_batch, crop_and_resize_one, finish, upload
+from dgcli.data.augment import crop_and_resize_batch, crop_and_resize_one, finish, normalize, to_unit_range, upload
 from dgcli.data.batching import in_batches
 from dgcli.data.image_cache import ImageCacheKind, open_image_cache
+from dgcli.data.targeted import ShardDraws, augment_batch, central_square
 from dgcli.data.transforms import Preprocessing, TransformDraws
 from dgcli.dataset.images import open_rgb
 from dgcli.dataset.manifest import Dataset, Decoding
 
 T = TypeVar("T")
+
+OwnAugmentation = Callable[[Tensor, int], Tensor]
+"""Takes N x 3 x S x S values of 0 to 1 and a seed, and returns augmented images like them."""
 
 _UPLOAD_IMAGES = 256
 _GPU_SHARE = 0.25
@@ -59,6 +63,8 @@ class ImageInputs:
 
     safe_augmentation = False
     """Whether to leave out the augmentations that can change a label."""
+    augment: Collection[str] | OwnAugmentation | None = None
+    """What takes the place of the preprocessing's own augmentation: names from `AUGMENTATIONS`, or a function."""
 
     def __init__(
         self,
@@ -82,8 +88,20 @@ class ImageInputs:
 
     def load_rows(self, indices: np.ndarray, rng: np.random.Generator | None, rows: slice) -> Tensor:
         """Returns `load(indices, rng)[rows]`, without loading the other rows."""
-        draws = TransformDraws(self.preprocessing, len(indices), rng, safe=self.safe_augmentation)[rows]
-        return finish(self.cropped(indices[rows], draws), draws, self.preprocessing)
+        preprocessing = self.preprocessing
+        if rng is None or self.augment is None:
+            draws = TransformDraws(preprocessing, len(indices), rng, safe=self.safe_augmentation)[rows]
+            return finish(self.cropped(indices[rows], draws), draws, preprocessing)
+        if callable(self.augment):  # it gets the whole batch, since its draws cannot be divided among ranks
+            images = central_square(self._uncropped(indices), preprocessing.size).contiguous()
+            images = self.augment(images, int(rng.integers(2**31)))[rows]
+        else:
+            shard = ShardDraws(rng, len(indices), rows, self.device)
+            images = augment_batch(self._uncropped(indices[rows]), self.augment, preprocessing.size, shard)
+        return normalize(images, preprocessing)
+
+    def _uncropped(self, indices: np.ndarray) -> Tensor:
+        return to_unit_range(self.cropped(indices, TransformDraws(self.preprocessing.uncropped, len(indices), None)))
 
     def cropped(self, indices: np.ndarray, draws: TransformDraws) -> Tensor:
         """Returns the images cropped and resized as `draws` says, on the device and not yet normalized."""
@@ -113,7 +131,7 @@ class CachedImageInputs(ImageInputs):
         workers: int | None = None,
     ) -> None:
         super().__init__(dataset.image_path, dataset.decoding, preprocessing, device, workers)
-        self.pixels = open_image_cache(dataset, kind, preprocessing, needed, self._map)
+        self.pixels = open_image_cache(dataset, kind, preprocessing.uncropped, needed, self._map)
         self.needed = needed
         self.position = np.full(len(dataset.samples), -1)
         self.position[needed] = np.arange(len(needed))

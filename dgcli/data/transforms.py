@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -17,6 +17,12 @@ crop       short side to 8/7 of the size, then a centre crop; in training, a ran
 resize     squash to a square, always.
 rxrx1      squash, and standardise each image; in training, a random quarter turn and flip.
 """
+
+AUGMENTATIONS = ("flip", "turn", "rotate", "zoom", "light", "stain", "colour", "blur", "noise", "randaugment")
+"""The names that the setting `augment` joins with `+`. `targeted` applies them."""
+VIEWS = (1, 2, 4, 8)
+"""How many flips and turns of an image a prediction can be averaged over."""
+SMALLEST_CROP = 0.25
 
 _CROP_ATTEMPTS = 10
 _CROP_AREA = (0.7, 1.0)
@@ -37,6 +43,14 @@ class Preprocessing:
     std: tuple[float, ...]
     scale: Scale | None = None
     """The scale of images of more than 8 bits in the dataset that the model was trained on."""
+    center_crop: float = 1.0
+    """The share of the image's width and height that is kept."""
+
+    @property
+    def uncropped(self) -> "Preprocessing":
+        """The preprocessing of the whole image at the same resolution, whose central `size` pixels are this one's."""
+        margin = round(self.size * (1 / self.center_crop - 1) / 2)
+        return replace(self, size=self.size + 2 * margin, center_crop=1.0)
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,20 @@ class Colours:
     """The order in which those four are applied."""
     grey: np.ndarray
     """Whether the image is then turned to greyscale."""
+
+    def __getitem__(self, rows: slice) -> "Colours":
+        return Colours(self.factors[rows], self.order[rows], self.grey[rows])
+
+
+def draw_colours(rng: np.random.Generator, count: int, *, safe: bool = False) -> Colours:
+    """Draws DomainBed's colour jitter for `count` images. `safe` keeps their hues."""
+    factors = rng.uniform(-_JITTER, _JITTER, (count, 4)) + np.array([1, 1, 1, 0])
+    order = rng.random((count, 4)).argsort(1)
+    grey = rng.random(count) < _GREY_PROBABILITY
+    if safe:
+        factors[:, 3] = 0
+        grey[:] = False
+    return Colours(factors, order, grey)
 
 
 Box = tuple[float, float, float, float]
@@ -66,6 +94,7 @@ class TransformDraws:
     ) -> None:
         self.size = preprocessing.size
         self.transform = preprocessing.transform
+        self.kept_share = preprocessing.size / preprocessing.uncropped.size
         self.flip = np.zeros(count, bool)
         self.turns = np.zeros(count, np.int64)
         self.colours: Colours | None = None
@@ -80,13 +109,7 @@ class TransformDraws:
         if self.transform == "rxrx1" and not safe:
             self.turns = rng.integers(4, size=count)
         if self.transform == "domainbed":
-            factors = rng.uniform(-_JITTER, _JITTER, (count, 4)) + np.array([1, 1, 1, 0])
-            order = rng.random((count, 4)).argsort(1)
-            grey = rng.random(count) < _GREY_PROBABILITY
-            if safe:
-                factors[:, 3] = 0
-                grey[:] = False
-            self.colours = Colours(factors, order, grey)
+            self.colours = draw_colours(rng, count, safe=safe)
 
     def __getitem__(self, rows: slice) -> "TransformDraws":
         """Returns the draws of some of the images."""
@@ -96,22 +119,26 @@ class TransformDraws:
         if self._uniform:
             subset._uniform = self._uniform[rows]
         if self.colours:
-            subset.colours = Colours(self.colours.factors[rows], self.colours.order[rows], self.colours.grey[rows])
+            subset.colours = self.colours[rows]
         return subset
 
     @property
     def cuts_first(self) -> bool:
         """Whether the box is cut out before resizing, so that no pixel outside it leaks in."""
-        return self.transform != "crop"
+        return self.transform != "crop" and self.kept_share == 1
 
     def box(self, row: int, width: int, height: int) -> Box:
         """Returns the part of an image of this size that the network sees."""
         uniform = self._uniform[row] if self._uniform else None
         if self.transform == "crop":
             return _square_box(width, height, self.size, uniform)
+        left, top, right, bottom = (0.0, 0.0, float(width), float(height))
         if self.transform == "domainbed" and uniform:
-            return _random_resized_box(width, height, uniform)
-        return (0, 0, width, height)
+            left, top, right, bottom = _random_resized_box(width, height, uniform)
+        share = self.kept_share
+        x = width * (1 - share) / 2
+        y = height * (1 - share) / 2
+        return (x + share * left, y + share * top, x + share * right, y + share * bottom)
 
 
 def _random_resized_box(width: int, height: int, uniform: list[float]) -> Box:

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import torch
 
-from dgcli.auto import search
+from dgcli.auto import candidates
 from dgcli.config.presets import presets, values_of
 from dgcli.config.request import Request
 from dgcli.config.resolve import resolve
@@ -32,7 +32,7 @@ _SMALL_GPU_BYTES = 7.5 * _GIB
 _IMAGES = 640
 """Enough to fill a batch of evaluation."""
 _CPU_OVERRIDES = {"image_size": 64, "batch_size": 2}
-_FIRST_PRESETS = ("gvrt-paper", "best", "domainbed")
+_FIRST_PRESETS = ("gvrt-paper", "domainbed", "best")
 """The defaults on a GPU come first, in case time runs out."""
 
 
@@ -53,11 +53,13 @@ def preset_requests(dataset: Dataset) -> Iterator[tuple[str, Request]]:
 
 def _offline(request: Request, dataset: Dataset) -> Request:
     config = resolve(request, dataset)
-    backbones = [names[0] for names in search.BACKBONES] if config.backbone == AUTO else backbone_parts(config.backbone)
+    backbones = (
+        [names[0] for names in candidates.FROZEN] if config.backbone == AUTO else backbone_parts(config.backbone)
+    )
     changes: dict[str, Any] = {"backbone": JOIN.join(offline_backbone(name, Path("configs")) for name in backbones)}
     changes |= {"pretrained": False, "steps": 2}
-    if config.frozen:
-        changes |= {"model_search": False, "head_init": "random", "runtime": "torch"}
+    if config.frozen is not False:
+        changes |= {"frozen": True, "model_search": False, "head_init": "random", "runtime": "torch"}
     else:
         changes["freeze_bn"] = config.freeze_bn
     # Without these, no step would reach the backbone or the average.

@@ -29,6 +29,8 @@ ABSTAIN_RATE = 0.05
 
 _MAX_IMAGES = 1500
 _NEIGHBOURS = 3
+_RARE = 0.25
+"""A class is rare if it has less than this share of the commonest class's answers."""
 _OUTLIER_SCORES_KEY = "strangeness"
 """The name of `Calibration.outlier_scores` in the file."""
 
@@ -42,6 +44,8 @@ class Calibration:
         centre: The mean feature vector of the training images.
         training: The training images' features, minus `centre` and scaled to unit length.
         domains, correct, confidence, familiarity, outlier_scores: One entry for each validation image.
+        labels, predicted: Likewise, if the run stored them.
+        balanced: Whether each class has a threshold of its own for abstaining.
     """
 
     temperature: Tensor
@@ -52,9 +56,12 @@ class Calibration:
     confidence: Tensor
     familiarity: Tensor
     outlier_scores: Tensor
+    labels: Tensor | None = None
+    predicted: Tensor | None = None
+    balanced: bool = False
 
     @classmethod
-    def measure(cls, network: Network, inputs: Inputs, dataset: Dataset, splits: Splits) -> Self:
+    def measure(cls, network: Network, inputs: Inputs, dataset: Dataset, splits: Splits, *, balanced: bool) -> Self:
         """Calibrates a network on evenly spaced samples of the training and validation splits."""
         domains = np.asarray(dataset.samples.domain)
         train_rows = _subsample(splits.train)
@@ -75,6 +82,9 @@ class Calibration:
             confidence=confidence(logits, temperature),
             familiarity=familiarity(logits),
             outlier_scores=_outlier_scores(features, centre, training),
+            labels=labels,
+            predicted=logits.argmax(1),
+            balanced=balanced,
         )
 
     def outlier_scores_of(self, features: Tensor) -> Tensor:
@@ -84,14 +94,15 @@ class Calibration:
     def write(self, run: RunFolder) -> None:
         tensors = dict(vars(self))
         tensors[_OUTLIER_SCORES_KEY] = tensors.pop("outlier_scores")
-        write_weights(run.calibration_file, CALIBRATION_FORMAT, tensors, {})
+        balanced = tensors.pop("balanced")
+        write_weights(run.calibration_file, CALIBRATION_FORMAT, tensors, {"balanced": balanced})
 
     @classmethod
     def read(cls, run: RunFolder) -> Self:
-        tensors, _ = read_weights(run.calibration_file, CALIBRATION_FORMAT)
+        tensors, description = read_weights(run.calibration_file, CALIBRATION_FORMAT)
         try:
             outlier_scores = tensors.pop(_OUTLIER_SCORES_KEY)
-            return cls(**tensors, outlier_scores=outlier_scores)
+            return cls(**tensors, outlier_scores=outlier_scores, balanced=bool(description.get("balanced")))
         except (KeyError, TypeError) as error:
             raise CALIBRATION_FORMAT.damaged(run.calibration_file, str(error)) from None
 
@@ -112,7 +123,9 @@ class Calibration:
         once = ", which is done once" if run.is_writable else ""
         say(f"Calibrating {run.path} on its validation images{once}.")
         needed = np.concatenate([_subsample(splits.train), _subsample(splits.validation)])
-        calibration = cls.measure(model.network, fitting_inputs(model, dataset, needed), dataset, splits)
+        balanced = run.record.settings["selection_metric"] == "balanced_accuracy"
+        inputs = fitting_inputs(model, dataset, needed)
+        calibration = cls.measure(model.network, inputs, dataset, splits, balanced=balanced)
         if run.is_writable:
             calibration.write(run)
         return calibration
@@ -128,8 +141,32 @@ def thresholds_of(calibration: Calibration | None, abstain_rate: float | None, m
             raise UserError("--abstain-rate needs a calibration. Use the run once beside its dataset.")
         return Thresholds(confidence=min_confidence)
     rate = ABSTAIN_RATE if abstain_rate is None else abstain_rate
-    min_familiarity = float(np.quantile(calibration.familiarity.numpy(), rate, method="weibull")) if rate else -np.inf
-    return Thresholds(calibration.temperature.item(), min_familiarity, min_confidence)
+    temperature = calibration.temperature.item()
+    if not rate:
+        return Thresholds(temperature, confidence=min_confidence)
+    values = calibration.familiarity.numpy()
+    overall = float(np.quantile(values, rate, method="weibull"))
+    by_class = {}
+    if calibration.balanced and calibration.predicted is not None:
+        by_class = _thresholds_by_class(values, calibration.predicted.numpy(), rate)
+    return Thresholds(temperature, overall, min_confidence, by_class)
+
+
+def _thresholds_by_class(values: np.ndarray, predicted: np.ndarray, rate: float) -> dict[int, float]:
+    """Returns the familiarity below which `rate` of each class's answers lie.
+
+    A model is less sure of a rare class, so one threshold for all would reject much of it. Classes that are merely
+    small keep the common threshold, which more images have set.
+    """
+    classes, counts = np.unique(predicted, return_counts=True)
+    thresholds = {}
+    for label, count in zip(classes.tolist(), counts.tolist(), strict=True):
+        rank = rate * (count + 1)
+        if rank >= 1 or count < _RARE * counts.max():
+            # Familiarity is never below 0, which anchors a quantile that lies below the lowest of a few values.
+            ordered = np.sort(np.append(values[predicted == label], 0))
+            thresholds[label] = float(np.interp(rank, np.arange(count + 1), ordered))
+    return thresholds
 
 
 def _outlier_scores(features: Tensor, centre: Tensor, training: Tensor) -> Tensor:

@@ -22,9 +22,9 @@ from dgcli.dataset.splits import Parts, joined
 from dgcli.inference.batches import fitting_inputs
 from dgcli.inference.held_out import held_out_of_other_dataset, held_out_of_run
 from dgcli.inference.loading import load_model
-from dgcli.inference.metrics import accuracy_by, split_scores
+from dgcli.inference.metrics import auroc, split_scores
 from dgcli.inference.outputs import predict_all
-from dgcli.models.network import Network
+from dgcli.models.model import Model
 from dgcli.runs.datasets import dataset_of, open_dataset, splits_of
 from dgcli.runs.folder import RunFolder, find_run
 from dgcli.runs.records import Scores
@@ -44,6 +44,8 @@ class Evaluation(TypedDict):
     dataset: str
     test_accuracy: float | None
     balanced_accuracy: float | None
+    majority_baseline: float | None
+    auroc: float | None
     macro_f1: float | None
     transductive: bool
     domains: dict[str, DomainScores]
@@ -52,23 +54,30 @@ class Evaluation(TypedDict):
 
 
 def score_parts(
-    network: Network, inputs: Inputs, dataset: Dataset, parts: Parts, labels: np.ndarray | None = None
+    model: Model, inputs: Inputs, dataset: Dataset, parts: Parts
 ) -> tuple[dict[str, Scores], dict[str, np.ndarray]]:
-    """Returns the scores and the predicted classes of each part. `labels` replaces the dataset's own numbering."""
-    labels = np.asarray(dataset.samples.label) if labels is None else labels
+    """Returns the scores and the predicted classes of each part, in the model's numbering of the classes."""
+    labels = _model_labels(dataset, model.classes)
     domains = np.asarray(dataset.samples.domain)
     scores = {}
     predicted = {}
     with progress("Scoring", len(joined(parts))) as meter:
         for name, rows in parts.items():
-            predicted[name] = predict_all(network, inputs, rows, labels, domains, meter=meter).predicted
-            scores[name] = split_scores(dataset, rows, labels[rows], predicted[name])
+            result = predict_all(model.network, inputs, rows, labels, domains, meter=meter)
+            predicted[name] = result.predicted
+            scores[name] = split_scores(dataset, rows, labels[rows], result.predicted, model.classes)
+            if len(model.classes) == len(scores[name]["recall"]) == 2:
+                scores[name]["auroc"] = auroc(labels[rows], result.margins)
     return scores, predicted
 
 
-def mean_of(scores: Mapping[str, Scores], key: Literal["accuracy", "balanced_accuracy", "macro_f1"]) -> float | None:
-    """Returns the unweighted mean of one metric over the parts, or None if there are none."""
-    return sum(part[key] for part in scores.values()) / len(scores) if scores else None
+def mean_of(
+    scores: Mapping[str, Scores],
+    key: Literal["accuracy", "balanced_accuracy", "macro_f1", "majority_baseline", "auroc"],
+) -> float | None:
+    """Returns the unweighted mean of one metric over the parts that have it, or None if there are none."""
+    values = [part[key] for part in scores.values() if key in part]
+    return sum(values) / len(values) if values else None
 
 
 def write_leaderboard_files(run: RunFolder, dataset: Dataset, predicted: dict[str, np.ndarray]) -> list[Path]:
@@ -106,14 +115,11 @@ def evaluate(
     for warning in warnings:
         warn(warning)
 
-    labels = _model_labels(data, model.classes)
-    inputs = fitting_inputs(model, data, joined(parts))
-    scores, predicted = score_parts(model.network, inputs, data, parts, labels)
-    by_domain: dict[str, DomainScores] = {}
-    for name, rows in parts.items():
-        by_label = accuracy_by(labels[rows], labels[rows] == predicted[name])
-        by_class = {model.classes[int(label)]: accuracy for label, accuracy in by_label.items()}
-        by_domain[name] = {**scores[name], "split": kinds[name], "classes": by_class}
+    _model_labels(data, model.classes)  # which refuses other classes before any features are computed
+    scores, predicted = score_parts(model, fitting_inputs(model, data, joined(parts)), data, parts)
+    by_domain: dict[str, DomainScores] = {
+        name: {**part, "split": kinds[name], "classes": part["recall"]} for name, part in scores.items()
+    }
     files = write_leaderboard_files(run, data, predicted) if is_run_dataset else []
     tested = {name: part for name, part in scores.items() if kinds[name] in ("test", "all")}
     return {
@@ -121,6 +127,8 @@ def evaluate(
         "dataset": data.name,
         "test_accuracy": mean_of(tested, "accuracy"),
         "balanced_accuracy": mean_of(tested, "balanced_accuracy"),
+        "majority_baseline": mean_of(tested, "majority_baseline"),
+        "auroc": mean_of(tested, "auroc"),
         "macro_f1": mean_of(tested, "macro_f1"),
         "transductive": run.record.transductive,
         "domains": by_domain,

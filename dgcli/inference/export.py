@@ -66,7 +66,7 @@ class _ServingModel(nn.Module):
         self.thresholds = thresholds
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = self.model.logits(self.model.features(pixels))
+        logits = self.model.logits(self.model.features(self.model.crop(pixels)))
         return logits.softmax(1), *self.thresholds.judge(logits)
 
 
@@ -118,7 +118,7 @@ def export(
 
     say(f"Exporting {run.path}")
     graph = _to_onnx(serving, example=pixels[:2])
-    resize = _resize_rule(model.preprocessing)
+    resize = _resize_rule(model.preprocessing.uncropped)
     metadata = {"classes": model.classes, "resize": resize}
     for key, value in metadata.items():
         graph.metadata_props.add(key=key, value=json.dumps(value))
@@ -162,7 +162,8 @@ def _resize_rule(preprocessing: Preprocessing) -> dict[str, Any]:
 
 def _images_to_check(run: RunFolder, model: Model) -> Tensor:
     """Returns three synthetic images, and a few validation images if the dataset is available."""
-    size = model.preprocessing.size
+    preprocessing = model.preprocessing.uncropped
+    size = preprocessing.size
     synthetic = (255 * probe_image(size, size)).byte().permute(0, 2, 3, 1)
     pixels = [synthetic, 255 - synthetic.flip(2), synthetic.flip(3) // 2]
     with suppress(UserError):
@@ -170,7 +171,7 @@ def _images_to_check(run: RunFolder, model: Model) -> Tensor:
         rows = joined(splits_of(run, dataset).validation)
         stride = math.ceil(len(rows) / _REAL_IMAGES)
         files = [GivenImage(dataset.image_path(row)) for row in rows[::stride]]
-        pixels.append(Pixels(files, model.preprocessing, model.device).load(np.arange(len(files))))
+        pixels.append(Pixels(files, preprocessing, model.device).load(np.arange(len(files))))
     return torch.cat(pixels).contiguous()
 
 

@@ -116,6 +116,8 @@ class Predictions:
     """The predicted classes, the mean cross-entropy, and the features and labels of an evenly spaced sample."""
 
     predicted: np.ndarray
+    margins: np.ndarray
+    """The last class's logit less the first's, which ranks the images if there are two."""
     loss: float
     sample_features: Tensor
     sample_labels: Tensor
@@ -139,6 +141,7 @@ def predict_all(
     sample_size = math.ceil(len(indices) / stride) if sample else 0
     # These are filled in place: a small tensor kept from each batch would pin the freed logits around it in the heap.
     predicted = torch.empty(len(indices), dtype=torch.int64, device=device)
+    margins = torch.empty(len(indices), dtype=dtype, device=device)
     batch_losses = torch.zeros(len(indices), dtype=dtype, device=device)
     sample_features = torch.empty(sample_size, network.architecture.features, dtype=dtype, device=device)
     sample_labels = torch.empty(sample_size, dtype=torch.int64, device=device)
@@ -146,7 +149,9 @@ def predict_all(
     filled = 0
     for rows, features, logits in forward_batches(network, inputs, indices, domains[indices], rng):
         targets = upload(labels[indices[rows]], device)
-        predicted[upload(rows, device)] = logits.argmax(1)
+        positions = upload(rows, device)
+        predicted[positions] = logits.argmax(1)
+        margins[positions] = logits[:, -1] - logits[:, 0]
         batch_losses[batch_count] = F.cross_entropy(logits, targets, reduction="sum")
         batch_count += 1
         if sample:
@@ -157,7 +162,7 @@ def predict_all(
         if meter:
             meter.advance(len(rows))
     loss = batch_losses[:batch_count].sum().item() / len(indices)
-    return Predictions(predicted.cpu().numpy(), loss, sample_features, sample_labels)
+    return Predictions(predicted.cpu().numpy(), margins.cpu().numpy(), loss, sample_features, sample_labels)
 
 
 def all_outputs(

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from dgcli.core.errors import UserError
 from dgcli.core.names import readable
+from dgcli.dataset.manifest import Dataset
 from dgcli.models.backbones.base import BackboneSpec
 from dgcli.models.backbones.joined import part_specs
 from dgcli.models.text_encoders import SIGLIP_TYPES, embed_sentences
@@ -34,8 +35,8 @@ def are_words(classes: Sequence[str]) -> bool:
     return len(without_numbers) > max(1, len(classes) / 2)
 
 
-def name_directions(spec: BackboneSpec, classes: Sequence[str], device: torch.device) -> Tensor:
-    """Returns classes x features: the unit-length text embedding of each class's name.
+def name_directions(spec: BackboneSpec, dataset: Dataset, prompts: str | None, device: torch.device) -> Tensor:
+    """Returns classes x features: the unit-length text embedding of each class, from the setting `prompts`.
 
     In a joined backbone the embeddings lie in the first part that has a text tower, and are zero elsewhere.
     """
@@ -46,8 +47,17 @@ def name_directions(spec: BackboneSpec, classes: Sequence[str], device: torch.de
             f"A head made from class names needs an image-text model, which {spec.name} is not. "
             "Use --backbone hf:google/siglip2-base-patch16-224, or another SigLIP or open_clip model."
         )
-    prompts = [prompt.format(readable(name)) for name in classes for prompt in _PROMPTS]
-    embeddings = F.normalize(torch.from_numpy(embed_sentences(text_part.name, prompts, device)))
-    directions = F.normalize(embeddings.view(len(classes), len(_PROMPTS), -1).mean(1))
+    classes = dataset.classes
+    templates = prompts.split("|") if prompts else _PROMPTS
+    sentences = []
+    for name, text in zip(classes, dataset.class_texts or classes, strict=True):
+        sentences += [_fill_in(template, readable(name), text) for template in templates]
+    embeddings = F.normalize(torch.from_numpy(embed_sentences(text_part.name, sentences, device)))
+    directions = F.normalize(embeddings.view(len(classes), len(templates), -1).mean(1))
     blocks = [directions if part is text_part else torch.zeros(len(classes), part.features) for part in parts]
     return torch.cat(blocks, 1)
+
+
+def _fill_in(template: str, name: str, text: str) -> str:
+    """Puts the name at `{}` and the text at `{text}`, in one pass, so that braces in either stay as they are."""
+    return re.sub(r"\{(text)?\}", lambda match: text if match[1] else name, template.strip())

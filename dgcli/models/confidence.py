@@ -1,7 +1,8 @@
 """Calibrated confidence and abstention, from a model's logits."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -47,11 +48,14 @@ class Thresholds:
     temperature: float | None = None
     familiarity: float = -math.inf
     confidence: float = 0.0
+    by_class: Mapping[int, float] = field(default_factory=dict)
+    """For some predicted classes, what takes the place of `familiarity`."""
 
     def judge(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each row's calibrated confidence, and whether to abstain."""
         calibrated = confidence(logits, self.temperature)
-        abstain = (familiarity(logits) < self.familiarity) | (calibrated < self.confidence)
+        least = logits.new_tensor([self.by_class.get(label, self.familiarity) for label in range(logits.shape[1])])
+        abstain = (familiarity(logits) < least[logits.argmax(1)]) | (calibrated < self.confidence)
         return calibrated, abstain
 
 

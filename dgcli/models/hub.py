@@ -15,6 +15,10 @@ from dgcli.models.size_guard import OversizedNetwork
 _WEIGHTS_FILE = "model.safetensors"
 
 
+class Unloadable(UserError):
+    """A model cannot be fetched or built. The model search goes on without it."""
+
+
 def announce_download(repository: str) -> None:
     """Says how large a model's weights are, if they have yet to be fetched."""
     import huggingface_hub as hub
@@ -32,16 +36,18 @@ def brief(error: Exception) -> str:
 
 @contextmanager
 def loading(name: str, flag: str) -> Iterator[None]:
-    """Turns any failure to load the model `name` into a `UserError`. `flag` is the option that named it."""
+    """Turns any failure to load the model `name` into an `Unloadable`. `flag` is the option that named it."""
     try:
         with _errors_only("huggingface_hub"):
             yield
+    except UserError as error:
+        raise Unloadable(str(error)) from error.__cause__
     except DgcliError:
         raise
     except OversizedNetwork as error:
-        raise UserError(f"Cannot load {name!r}: {error} Restore its configuration or its weights.") from None
+        raise Unloadable(f"Cannot load {name!r}: {error} Restore its configuration or its weights.") from None
     except Exception as error:  # four libraries and their HTTP clients, each with errors of its own
-        raise UserError(
+        raise Unloadable(
             f"Cannot load {name!r}: {brief(error)} Check the name and the network, or download the model elsewhere "
             f"and give its folder with {flag}. Nothing else is used in its place."
         ) from error

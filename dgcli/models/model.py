@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from dgcli.core.devices import autocast, has_precision
 from dgcli.core.documents import Format
@@ -17,8 +18,9 @@ from dgcli.core.names import choose
 from dgcli.core.runtime import Runtime
 from dgcli.data.augment import from_bytes
 from dgcli.data.loader import ImageInputs, Inputs
+from dgcli.data.targeted import central_square
 from dgcli.data.texts import Vocabulary
-from dgcli.data.transforms import Preprocessing
+from dgcli.data.transforms import SMALLEST_CROP, VIEWS, Preprocessing
 from dgcli.dataset.manifest import Dataset, Decoding
 from dgcli.models.backbones import rebuild_backbone
 from dgcli.models.backbones.base import Backbone, BackboneSpec, check_normalisation
@@ -31,7 +33,7 @@ from dgcli.models.size_guard import SizeGuard
 from dgcli.models.tensors import read_weights, write_weights
 
 MODEL_FILE = "model.safetensors"
-MODEL_FORMAT = Format("dgcli-model", 2, "Restore it from a copy, or delete the run's folder and train again.")
+MODEL_FORMAT = Format("dgcli-model", 3, "Restore it from a copy, or delete the run's folder and train again.")
 _IMAGE_SIZES = range(8, 4097)  # those of the setting image_size
 
 
@@ -81,10 +83,20 @@ class Model(nn.Module):
         return self.network.device
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.logits(self.features(pixels)).softmax(1)
+        return self.logits(self.features(self.crop(pixels))).softmax(1)
+
+    def crop(self, pixels: Tensor) -> Tensor:
+        """Returns the part of whole images that the model sees. Give them at `preprocessing.uncropped.size`."""
+        if self.preprocessing.center_crop == 1:
+            return pixels
+        images = pixels.permute(0, 3, 1, 2)
+        side = self.preprocessing.uncropped.size
+        if images.shape[2] != side:
+            images = F.interpolate(images.float(), (side, side), mode="bilinear", antialias=True)
+        return central_square(images, self.preprocessing.size).permute(0, 2, 3, 1)
 
     def features(self, pixels: Tensor) -> Tensor:
-        """Returns what the head sees."""
+        """Returns what the head sees, for images that have been cropped."""
         inputs = from_bytes(pixels, self.preprocessing)
         self.load_backbone()
         if self.frozen_backbone is not None:
@@ -103,8 +115,12 @@ class Model(nn.Module):
 
     def backbones(self) -> list[Backbone]:
         """Returns the backbone, or each part of a joined one, or that of each member of an ensemble."""
-        modules = self.load_backbone().modules()
-        return [module for module in modules if isinstance(module, Backbone) and module.parts() == [module]]
+        self.load_backbone()
+        if self.frozen_backbone is not None:
+            return self.frozen_backbone.parts()
+        featurizer = self.network.featurizer
+        members = featurizer if isinstance(featurizer, Ensemble) else [featurizer]
+        return [member for member in members if isinstance(member, Backbone)]
 
     def preprocessing_for(self, dataset: Dataset) -> Preprocessing:
         """Returns the model's preprocessing, with the dataset's scale for deep pixels if the model has none."""
@@ -147,7 +163,7 @@ class Model(nn.Module):
         try:
             metadata = description["card"]
             spec = _parse(BackboneSpec, metadata["backbone"])
-            with SizeGuard.fitting(weights):
+            with SizeGuard.fitting(weights, metadata["architecture"].get("depth", 0)):
                 network = _empty_network(metadata, spec, weights)
             network.load_state_dict(weights)
             model = cls(
@@ -201,6 +217,8 @@ def _check_consistency(model: Model, runtimes: list[Runtime]) -> None:
         raise ValueError(
             f"its image size, {preprocessing.size:,}, is not between {_IMAGE_SIZES[0]} and {_IMAGE_SIZES[-1]:,}"
         )
+    if not SMALLEST_CROP <= preprocessing.center_crop <= 1 or architecture.views not in VIEWS:
+        raise ValueError(f"its center_crop is {preprocessing.center_crop}, and its views {architecture.views}")
     if len(model.classes) != architecture.classes:
         raise ValueError(f"it names {len(model.classes):,} classes for {architecture.classes:,} outputs")
     if not 0 <= architecture.dropout <= 1 or (architecture.support or 0) < 0:

@@ -15,11 +15,15 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from dgcli.core.devices import autocast, memory_format
 from dgcli.models.backbones.base import Backbone
+from dgcli.models.backbones.patch_pooling import PatchPooling
 from dgcli.models.captioning.explainer import Explainer
+from dgcli.models.layers import keep_first_blocks
 from dgcli.models.lora import add_lora
 
 if TYPE_CHECKING:
     from dgcli.distributed.sharding import Sharding
+
+Pooling = Literal["backbone", "patches"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,11 @@ class Architecture:
     """How many images are predicted together, when a prediction depends on the others."""
     members: int = 1
     """The number of networks in an ensemble, whose features stand side by side."""
+    depth: int = 0
+    """How many of a transformer's blocks are kept, or 0 for all."""
+    pooling: Pooling = "backbone"
+    views: int = 1
+    """How many flips and turns of an image a prediction is averaged over."""
 
 
 class Network(nn.Module):
@@ -65,6 +74,8 @@ class Network(nn.Module):
         self.explainer: Explainer | None = None
         self.sharding: Sharding | None = None
         self.noise_like: Callable[[Tensor], Tensor] = torch.randn_like
+        self.log_prior: Tensor | None = None
+        """Added to the logits in training, so that the head need not learn the classes' shares (Menon et al., 2021)."""
 
     @property
     def device(self) -> torch.device:
@@ -85,10 +96,17 @@ class Network(nn.Module):
 
     def features(self, inputs: Tensor) -> Tensor:
         """Returns what the head sees, in the head's dtype."""
+        views = self.architecture.views
+        if views == 1 or self.training:
+            return self._features_of_one_view(inputs)
+        # The head is linear, so the mean of the features gives the mean of the logits.
+        return self._features_of_one_view(_flips_and_turns(inputs, views)).unflatten(0, (views, -1)).mean(0)
+
+    def _features_of_one_view(self, inputs: Tensor) -> Tensor:
         architecture = self.architecture
         adapts = architecture.batch_statistics and not self.training
         if adapts and len(inputs) == 1:  # batch norm refuses a lone value, and a copy has the same statistics
-            return self.features(torch.cat([inputs, inputs]))[:1]
+            return self._features_of_one_view(torch.cat([inputs, inputs]))[:1]
         with self._using_batch_statistics() if adapts else nullcontext():
             with autocast(inputs.device, self.precision):
                 inputs = self.sharding.with_context(self, inputs) if self.sharding else self.with_context(inputs)
@@ -101,13 +119,14 @@ class Network(nn.Module):
 
     def logits(self, features: Tensor, summary: Tensor | None = None) -> Tensor:
         """Returns the head's output. MTL's head also sees a `summary` of the domain, by default the batch's mean."""
-        if self.architecture.summary == "none":
-            return self.classifier(features)
         if self.architecture.summary == "noise":
             summary = self.noise_like(features)
-        elif summary is None:
+        elif self.architecture.summary == "batch-mean" and summary is None:
             summary = features.mean(0)
-        return self.classifier(torch.cat([features, summary.expand_as(features)], 1))
+        if summary is not None and self.architecture.summary != "none":
+            features = torch.cat([features, summary.expand_as(features)], 1)
+        logits = self.classifier(features)
+        return logits + self.log_prior if self.training and self.log_prior is not None else logits
 
     def featurize(self, inputs: Tensor, parameters: dict[str, Tensor] | None = None) -> Tensor:
         """Runs the featurizer alone, with `parameters` in place of its own if any are given."""
@@ -207,11 +226,30 @@ def make_featurizer(
     """
     if backbone is None:
         return Adapter(architecture.features // architecture.members, architecture.adapter_width)
+    backbone = reshaped(backbone, architecture.depth, architecture.pooling)
     if architecture.context:
         backbone.add_input_channel()
     if architecture.lora_rank:
         add_lora(backbone, architecture.lora_rank, stored_names)
     return backbone
+
+
+def reshaped(backbone: Backbone, depth: int, pooling: Pooling) -> Backbone:
+    """Returns the backbone with that depth and pooling. It is changed in place."""
+    if depth:
+        keep_first_blocks(backbone, depth)
+    return PatchPooling(backbone) if pooling == "patches" else backbone
+
+
+def _flips_and_turns(images: Tensor, views: int) -> Tensor:
+    """Returns the images, and after them their other views: mirrored, then upside down too, then transposed too."""
+    if views >= 2:
+        images = torch.cat([images, images.flip(3)])
+    if views >= 4:
+        images = torch.cat([images, images.flip(2)])
+    if views >= 8:
+        images = torch.cat([images, images.transpose(2, 3)])
+    return images
 
 
 def _context_network() -> nn.Module:

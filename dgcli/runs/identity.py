@@ -60,7 +60,7 @@ def locate_run(
         return run, run.record.config(dataset)
     config = resolve_like(run.record, request, dataset, preset_changes)
     if _differs_only_in_defaults(run.record, config):
-        return run, RunConfig.from_dict(dict(run.record) | {"request": request}, dataset)
+        return run, RunConfig.from_dict(dict(run.record.before_search()) | {"request": request}, dataset)
     return run, config
 
 
@@ -83,8 +83,9 @@ def resolve_like(
 
 def changed_settings(record: RunRecord, config: RunConfig) -> Changes:
     """Returns the settings and hyper-parameters in which a config differs from a stored run of the same methods."""
+    record = record.before_search()
     stored = record.settings | record.hparams
-    asked = config.settings | config.hparams
+    asked = config.values
     return {name: (stored[name], value) for name, value in asked.items() if name in stored and stored[name] != value}
 
 

@@ -4,7 +4,7 @@ Each function takes the content of a file and returns it in the current format. 
 
 - Version 1 lacks keys that version 2 added.
 - Version 2 has other names for three settings, and digests a method's bytes where version 3 digests its syntax.
-  A run's `explain/` has no ledger.
+  A run's `explain/` has no ledger, and its result no recalls or majority baseline.
 
 A key that was added with a default that suits older files needs nothing here.
 """
@@ -13,11 +13,13 @@ import hashlib
 import json
 import re
 import shlex
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from dgcli.algorithms import method_files, methods, registry
@@ -27,6 +29,7 @@ from dgcli.config.run_config import EXECUTION_SETTINGS, SETTINGS
 from dgcli.core.files import digest_of, file_digest
 from dgcli.core.names import find
 from dgcli.core.ownership import LEDGER, record_output
+from dgcli.dataset.protocols import PROTOCOLS
 
 Content = dict[str, Any]
 
@@ -63,7 +66,27 @@ def result(content: Content, version: int, file: Path) -> Content:
             content["final_average"] = True
     if version < 3 and "piece_size" in content:
         content["micro_batch_size"] = content.pop("piece_size")
+    if content["status"] == "done" and "selection_metric" not in content:
+        _add_class_scores(content, _read_json(file.with_name("run.json")).get("dataset", {}))
     return content
+
+
+def _add_class_scores(result: Content, dataset: Content) -> None:
+    """Adds the figures that follow from the confusion counts. Without the run's record, classes go by number."""
+    tests = result["test"].values()
+    names = dict(enumerate(dataset.get("classes", [])))
+    for scores in tests:
+        sizes: Counter[int] = Counter()
+        hits: Counter[int] = Counter()
+        for label, predicted, count in scores["confusion"]:
+            sizes[label] += count
+            hits[label] += count if label == predicted else 0
+        scores["majority_baseline"] = max(sizes.values(), default=0) / scores["n"]
+        scores["recall"] = {names.get(label, str(label)): hits[label] / size for label, size in sizes.items()}
+    result["test_balanced_accuracy"] = fmean(scores["balanced_accuracy"] for scores in tests) if tests else None
+    result["majority_baseline"] = fmean(scores["majority_baseline"] for scores in tests) if tests else None
+    protocol = PROTOCOLS[dataset.get("protocol", "random")](dataset.get("kind", ""))
+    result["selection_metric"] = protocol.metrics[0]
 
 
 def explanation(content: Content, version: int, file: Path) -> Content:

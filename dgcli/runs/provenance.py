@@ -16,15 +16,22 @@ _LIBRARIES = ("dgcli", "torch", "numpy", "pillow", "timm", "transformers", "open
 
 
 def new_record(
-    config: RunConfig, weights: InitialWeights, machine: dict[str, Any], purpose: Purpose, search: ModelSearch | None
+    asked: RunConfig,
+    config: RunConfig,
+    weights: InitialWeights,
+    machine: dict[str, Any],
+    purpose: Purpose,
+    search: ModelSearch | None,
 ) -> RunRecord:
-    """Returns the content of a new run's `run.json`."""
+    """Returns the content of a new run's `run.json`. `asked` is its config as it was before the model search."""
     fields = config.to_dict()
+    fields["code"] = asked.code
     method_files = {method.name: file.argument(method) for method, file in files_of(config.methods).items()}
     if method_files:
         fields["method_files"] = method_files
     if search:
         fields["model_search"] = search
+        fields["replaced"] = {name: value for name, value in asked.values.items() if value != config.values[name]}
     environment = machine | _versions()
     return RunRecord(**fields, command=rerun_command(config), weights=weights, environment=environment, purpose=purpose)
 

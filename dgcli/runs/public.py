@@ -36,6 +36,7 @@ class RecordDict(_Identity):
     merged: NotRequired[Merged]
     purpose: NotRequired[Purpose]
     model_search: NotRequired[dict[str, Any]]
+    replaced: NotRequired[dict[str, Any]]
     code: NotRequired[dict[str, str]]
     method_files: NotRequired[dict[str, str]]
 
@@ -62,10 +63,14 @@ class ResultDict(TypedDict):
     validation_accuracy: float
     validation_score: float
     test_accuracy: float | None
+    test_balanced_accuracy: float | None
+    majority_baseline: float | None
     test: dict[str, Scores]
+    selection_metric: str
     collapsed: bool
     seconds: float
     warnings: NotRequired[list[str]]
+    weaknesses: NotRequired[list[str]]
     final_average: NotRequired[bool]
     test_holdout: NotRequired[dict[str, float]]
     new_source: NotRequired[NewSource]

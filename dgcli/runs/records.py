@@ -57,6 +57,11 @@ class Scores(TypedDict):
     macro_f1: float
     n: int
     confusion: list[list[int]]
+    majority_baseline: float
+    """The share of the commonest class, which is the accuracy of always answering it."""
+    recall: dict[str, float]
+    auroc: NotRequired[float]
+    """For two classes, if both are present."""
     worst_region_accuracy: NotRequired[float]
 
 
@@ -66,16 +71,32 @@ class NewSource(TypedDict):
     accuracy: float
     left_out: dict[str, float]
     """Each source's accuracy for the same config trained without it."""
+    balanced_accuracy: NotRequired[float]
 
 
 class Candidate(Record):
-    """A backbone with the head that suited it best, and their scores on held-out source images."""
+    """A recipe that the model search tried, and its scores on held-out source images, in the selection metric."""
 
     backbone: str
-    class_names: bool
-    l2_sp: float
+    class_names: bool = False
+    l2_sp: float = 0.0
     accuracy: float
     loss: float
+    kind: Literal["frozen", "probe", "trial"] = "frozen"
+    """A head on a frozen backbone; a head on a network that could be fine-tuned; or a short fine-tuning of that."""
+    settings: dict[str, Any] = {}
+    """For a network to fine-tune, its recipe."""
+    images: int = 0
+    """How many held-out images it was scored on."""
+
+
+class LabelCheck(Record):
+    """The balanced accuracy of a probe that learnt from plain images, and of one that learnt from augmented ones."""
+
+    plain: float
+    augmented: float
+    keeps_label: bool | None
+    """None if the probe cannot read the label even without the augmentation."""
 
 
 class ModelSearch(Record):
@@ -85,6 +106,7 @@ class ModelSearch(Record):
     reason: str
     images: int
     candidates: list[Candidate]
+    augmentations: dict[str, LabelCheck] = {}
     warnings: list[str] = []
 
 
@@ -116,6 +138,8 @@ class RunRecord(Record):
     method_files: dict[str, str] = {}
     """For each method from a file, what `--algo` takes inside the run's copy of it."""
     model_search: ModelSearch | None = None
+    replaced: dict[str, Any] = {}
+    """For each setting and hyper-parameter that the model search changed, the value that the run had before."""
 
     @property
     def label(self) -> str:
@@ -125,9 +149,21 @@ class RunRecord(Record):
         """Returns whether the run has these digests of its code, or recorded none that could contradict them."""
         return self.code == code or not self.code_recorded
 
+    def before_search(self) -> "RunRecord":
+        """Returns the record with the values that its request resolved to, in place of the model search's.
+
+        Runs are found, compared and put in a table's rows by these.
+        """
+        replaced = self.replaced
+        if not replaced:
+            return self
+        settings = {name: replaced.get(name, value) for name, value in self.settings.items()}
+        hparams = {name: replaced.get(name, value) for name, value in self.hparams.items()}
+        return self.model_copy(update={"settings": settings, "hparams": hparams})
+
     def config(self, dataset: Dataset) -> RunConfig:
-        """Returns the config that the run began with. It loads the code of the run's methods."""
-        return RunConfig.from_dict(dict(self), dataset)
+        """Returns the config that the run began with, before its model search. It loads the code of its methods."""
+        return RunConfig.from_dict(dict(self.before_search()), dataset)
 
 
 class Validation(Record):
@@ -157,11 +193,17 @@ class Result(Record):
     validation_accuracy: float
     validation_score: float
     test_accuracy: float | None
+    test_balanced_accuracy: float | None
+    majority_baseline: float | None
     test: dict[str, Scores]
+    selection_metric: str
+    """What `validation_score` is."""
     collapsed: bool
     seconds: float
     warnings: list[str] = []
-    """Whatever shrank a test set, or kept a method or a setting from acting."""
+    """Whatever shrank a test set, or kept a method or a setting from acting, and the `weaknesses`."""
+    weaknesses: list[str] = []
+    """Where the model misses a class, or is little better than the majority baseline."""
     final_average: bool = False
     """The model is a mean of weights that no log line describes, so every selection rule must use this record."""
     test_holdout: dict[str, float] = {}

@@ -7,39 +7,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dgcli.config.run_config import AUTO, RunConfig
+from dgcli.auto.budget import DEFAULT_MINUTES
 from dgcli.core.errors import UserError
 from dgcli.core.messages import first_few
 from dgcli.data.image_cache import cached_image_size
+from dgcli.models.backbone_sizes import backbone_size
 from dgcli.runs.folder import RunFolder
 from dgcli.sweep.jobs import Job
 from dgcli.sweep.splits import NO_TARGET
 from dgcli.sweep.sweep import Outcome
-
-
-class BackboneSize(NamedTuple):
-    gmacs: float
-    """Billions of multiplications for one image of 224 px."""
-    parameters: float
-    features: int
-
-
-BACKBONE_SIZES = {
-    "tiny-cnn": BackboneSize(0.081, 0.084e6, 64),
-    "mnist-cnn": BackboneSize(4.71, 0.372e6, 128),
-    "resnet18": BackboneSize(1.81, 11.2e6, 512),
-    "resnet34": BackboneSize(3.66, 21.3e6, 512),
-    "resnet50": BackboneSize(4.09, 23.5e6, 2048),
-    "resnet101": BackboneSize(7.80, 42.5e6, 2048),
-    "densenet121": BackboneSize(2.83, 6.95e6, 1024),
-    "convnext_tiny": BackboneSize(4.45, 27.8e6, 768),
-    "vit_small_patch16_224": BackboneSize(4.6, 21.7e6, 384),
-    "vit_base_patch16_224": BackboneSize(17.6, 85.8e6, 768),
-    "hf:facebook/dinov2-small": BackboneSize(6.1, 22.1e6, 384),
-    "hf:facebook/dinov2-base": BackboneSize(23.2, 86.6e6, 768),
-    "hf:google/siglip2-base-patch16-224": BackboneSize(17.7, 92.9e6, 768),
-    AUTO: BackboneSize(40.9, 179.5e6, 1536),  # the model search tries the last two
-}
 
 # Each pair is the fastest and the slowest case. The CPU's follow from docs/performance.md and docs/results.md.
 _STEP_SECONDS = (0.003, 0.015)
@@ -51,6 +27,7 @@ _EXTRACTION_GMACS_PER_GPU = (24000, 2400)
 _RUNS_READ_PER_ROW = 3
 _RECORD_BYTES = 30_000
 _ADAPTER_BYTES = 1_000_000
+_SEARCHED_MODEL_BYTES = 90_000_000
 _CALIBRATION_IMAGES = 1500
 _MODELS_IN_A_CHECKPOINT = 4  # the weights, the best weights, and Adam's two moments
 
@@ -59,6 +36,7 @@ _ASSUMED_AT_ONCE = 32
 _MEASURED = "Time is scaled from this folder's finished runs of the same method, or else of ERM, on their hardware."
 _CPU_RATES = "Time rests on ERM's speed on the CPUs in docs/performance.md, scaled by backbone, images and cores."
 _GPU_RATES = "Time assumes that a GPU trains ResNet-50 on 200 to 2,000 images a second. That is not a measurement."
+_SEARCH = "Jobs take seconds if the model search chooses frozen features, and most of --minutes if it fine-tunes."
 _FEATURES = "It includes computing the frozen features once, which takes no time if they are cached."
 _UNPREPARED = "The features and caches of a dataset that is not prepared yet are left out."
 _NOT_COUNTED = (
@@ -118,11 +96,18 @@ def estimate(outcome: Outcome, *, gpu: bool, cores: int, at_once: int | None) ->
             continue
         config = jobs[0].config
         values = outcome.values_of(jobs[0])
-        size = _backbone_size(config)
+        size = backbone_size(config.backbone, config.image_size)
         kind = _kind(config.dataset.name, config.preset, config.overrides)
         alike = samples.get((*kind, config.algorithm)) or samples.get((*kind, "erm"))
         units = sum(_work_units(outcome.values_of(job), job.config.sources) for job in jobs)
-        if alike:
+        may_fine_tune = config.model_search and not config.frozen
+        if may_fine_tune:  # the search is shared by a row's trials, and takes about half the time
+            planned = 60 * (config.minutes or DEFAULT_MINUTES)
+            seconds = [len(jobs) * _STEP_SECONDS[0] * values["steps"], len(jobs) * planned / 2]
+            caches.update({(config.dataset.name, job.split): Cost((0, planned / 2)) for job in jobs})
+            model_bytes = _SEARCHED_MODEL_BYTES
+            basis.append(_SEARCH)
+        elif alike:
             paces = [sample.seconds_per_unit for sample in alike]
             seconds = [units * min(paces), units * max(paces)]
             model_bytes = max(sample.model_bytes for sample in alike)
@@ -143,7 +128,7 @@ def estimate(outcome: Outcome, *, gpu: bool, cores: int, at_once: int | None) ->
         images = len(config.dataset.samples)
         if not images:
             basis.append(_UNPREPARED)
-        elif config.frozen and size and not alike:
+        elif config.frozen is not False and size and not alike:
             extraction = tuple(images * size.gmacs / rate for rate in extraction_rates)
             disk = round(4 * (size.parameters + images * size.features))
             caches[config.dataset.name, size] = Cost(extraction, disk)
@@ -165,12 +150,6 @@ def estimate(outcome: Outcome, *, gpu: bool, cores: int, at_once: int | None) ->
     return Estimate(rows, None if unknown else total, at_once and running, list(dict.fromkeys(basis)))
 
 
-def _backbone_size(config: RunConfig) -> BackboneSize | None:
-    architecture = config.backbone.removeprefix("timm/").partition(".")[0]
-    size = BACKBONE_SIZES.get(architecture)
-    return size._replace(gmacs=size.gmacs * (config.image_size / 224) ** 2) if size else None
-
-
 def _kind(dataset: str, preset: str, overrides: dict[str, Any]) -> tuple:
     """Returns what the runs of a method must share for one's pace to stand for another's."""
     return dataset, preset, *(overrides.get(name) for name in ("backbone", "frozen", "image_size", "precision"))
@@ -178,7 +157,7 @@ def _kind(dataset: str, preset: str, overrides: dict[str, Any]) -> tuple:
 
 def _work_units(values: dict[str, Any], sources: list[str]) -> int:
     """Returns the images that a run trains on or, for a frozen run, whose batch size hardly matters, its steps."""
-    if values["frozen"]:
+    if values["frozen"] is not False:
         return values["steps"]
     return values["steps"] * values["batch_size"] * max(len(sources), 1)  # a WILDS run names no sources
 

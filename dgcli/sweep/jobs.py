@@ -9,13 +9,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dgcli.algorithms import registry
+from dgcli.auto import candidates
+from dgcli.config import presets
 from dgcli.config.names import SettingNames
 from dgcli.config.request import SETTING_FLAGS, Request
 from dgcli.config.resolve import resolve, setting_names
 from dgcli.config.run_config import AUTO, RunConfig
 from dgcli.core.errors import UserError
 from dgcli.core.files import digest_of
-from dgcli.core.names import find, slug
+from dgcli.core.names import choose, find, slug
 from dgcli.dataset.manifest import Dataset
 from dgcli.models.backbone_names import check_backbone_name
 from dgcli.runs import migrate
@@ -122,8 +125,9 @@ def _list_grids(
                 track_target=selection != "training-domain",
             )
             splits = splits_of(variant, dataset, selection, all_domains)
+            shared = _shared_by_all_methods(variant, base, dataset)
             for algo in variant.algo:
-                choices = _choices_for(algo, variant)
+                choices = shared | _choices_for(algo, variant)
                 combinations = math.prod(map(len, choices.values()))
                 rows += combinations
                 jobs += combinations * len(splits) * (variant.trials or 1) * (variant.draws or 1)
@@ -134,6 +138,20 @@ def _list_grids(
                     )
                 grids.append(_Grid(variant, dataset, splits, replace(base, algo=algo), choices))
     return grids
+
+
+def _shared_by_all_methods(variant: Variant, request: Request, dataset: Dataset) -> dict[str, list[Any]]:
+    """Returns what one method needs of the model search's choice. All take it, or their rows could not be compared."""
+    lineage = presets.lineage(choose(request.preset or AUTO, presets.presets(), "preset"), dataset)
+    needs = [method.needs for algo in variant.algo for method in registry.parse(algo)]
+    if len(variant.algo) < 2 or not any(section.get("model_search") for section in lineage):
+        return {}
+    shared: dict[str, list[Any]] = {}
+    if any(need.of_backbone for need in needs):
+        shared["frozen"] = [False]
+    if any(need.convolutions for need in needs):
+        shared["backbone"] = [candidates.CONVOLUTIONAL]
+    return shared
 
 
 def _choices_for(algo: str, variant: Variant) -> dict[str, list[Any]]:
@@ -183,7 +201,9 @@ class _RowFolders:
         run = next(runs_under(self.sweep / row), None)
         stored: dict[str, Any] = {}
         with suppress(UserError):  # its own job reports a damaged run
-            stored = run.record.settings | run.record.hparams if run else {}
+            if run:
+                record = run.record.before_search()
+                stored = record.settings | record.hparams
         return row not in self.searched_rows and all(stored.get(name, value) == value for name, value in values.items())
 
 

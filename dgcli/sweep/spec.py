@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, StrictInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, StrictFloat, StrictInt, ValidationError
 
 from dgcli.config.request import SETTING_FLAGS
 from dgcli.core.errors import UserError
@@ -54,6 +54,8 @@ class Variant(BaseModel):
     steps: Count | None = None
     image_size: Count | None = None
     batch_size: Count | None = None
+    minutes: StrictFloat | StrictInt | None = None
+    augment: str | None = None
     seed: StrictInt | None = None
     draws: Count | None = None
     trials: Count | None = None

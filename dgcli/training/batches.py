@@ -18,7 +18,7 @@ from dgcli.core.devices import one_core_per_call
 from dgcli.core.seeds import seeded_rng
 from dgcli.core.threads import in_threads
 from dgcli.data.augment import upload
-from dgcli.data.loader import CachedImageInputs, ImageInputs, Inputs
+from dgcli.data.loader import CachedImageInputs, ImageInputs, Inputs, OwnAugmentation
 from dgcli.data.sampling import DomainSampler, EpochSampler, Sampler, ShuffledSampler
 from dgcli.dataset.splits import Splits, joined
 from dgcli.distributed.group import Group
@@ -76,6 +76,17 @@ class Batches(ABC):
     def first_inputs(self, count: int) -> Iterator[Tensor]:
         """Yields the `x` of the run's first batches, from which a mean of weights gets batch norm's statistics."""
         return (batch.x for batch in self.iterate(range(min(count, self.config.steps))))
+
+    def class_shares(self) -> np.ndarray:
+        """Returns each class's expected share of a batch."""
+        sources = self.learner.sources
+        is_one_pool = self.config.groups_per_step and not self.config.compares_domains
+        shares = []
+        for pool in [np.concatenate(sources.pools)] if is_one_pool else sources.pools:
+            counts = np.bincount(sources.labels[pool], minlength=len(sources.classes))
+            weights = np.sign(counts) if self.config.hparams["class_balanced"] else counts
+            shares.append(weights / weights.sum())
+        return np.mean(shares, 0)
 
     def _assemble(self, step: int) -> Batch:
         seed = self.config.seed
@@ -146,7 +157,9 @@ class PixelBatches(Batches):
             self.training_images = CachedImageInputs(dataset, kind, rows, model.preprocessing, self.device, workers)
         for images in (self.training_images, self.evaluation_images):
             images.safe_augmentation = self.config.safe_augmentation
-        self.prefetch = self.device.type == "cuda"
+            images.augment = _augmentation(self.config)
+        # The user's augmentation draws from the global generators, which a step uses too.
+        self.prefetch = self.device.type == "cuda" and not self.config.augment_file
         self.share_with(Group())
 
     def share_with(self, group: Group) -> None:
@@ -172,6 +185,12 @@ class PixelBatches(Batches):
     def _assemble_in_thread(self, step: int) -> Batch:
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):  # the current GPU is set per thread
             return self._assemble(step)
+
+
+def _augmentation(config: RunConfig) -> list[str] | OwnAugmentation | None:
+    if config.augment == "default":
+        return None
+    return config.augment_file or config.augment.split("+")
 
 
 def _rows_read_in_training(config: RunConfig, splits: Splits) -> np.ndarray:

@@ -1,12 +1,15 @@
 """Building the model that a run starts from."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from dgcli.auto.probes import zero_shot_head
+from dgcli.algorithms.base import Batch
+from dgcli.auto.probes import linear_probe, zero_shot_head
 from dgcli.config.run_config import RunConfig
 from dgcli.core.devices import seed_torch
 from dgcli.core.errors import UserError
@@ -16,9 +19,11 @@ from dgcli.data.loader import Inputs
 from dgcli.data.transforms import Preprocessing
 from dgcli.models.backbone_names import backbone_parts
 from dgcli.models.backbones import load_backbone
-from dgcli.models.backbones.base import Backbone, BackboneSpec
+from dgcli.models.backbones.base import Backbone
+from dgcli.models.backbones.patch_pooling import PatchPooling
 from dgcli.models.class_names import ZERO_SHOT_SCALE, name_directions
 from dgcli.models.frozen import FeatureExtractor
+from dgcli.models.layers import heights, tune_last_blocks
 from dgcli.models.model import Model
 from dgcli.models.network import Adapter, Architecture, Network, make_featurizer
 from dgcli.models.tensors import digest_weights
@@ -48,12 +53,16 @@ def build(config: RunConfig, search: ModelSearch | None, device: torch.device) -
         spec = backbone.spec
         digest = digest_weights(backbone.state_dict())
 
-    architecture = _architecture(config, spec)
+    features = spec.features
+    if backbone is not None and config.pooling == "patches":
+        with torch.no_grad():
+            features = PatchPooling(backbone)(torch.zeros(1, 3, config.image_size, config.image_size)).shape[1]
+    architecture = _architecture(config, features)
     seed_new_layers(config, "network", device)
     network = Network(make_featurizer(architecture, backbone), architecture)
     if architecture.unit_features:
         with torch.no_grad():
-            network.class_weights.copy_(ZERO_SHOT_SCALE * name_directions(spec, dataset.classes, device))
+            network.class_weights.copy_(ZERO_SHOT_SCALE * name_directions(spec, dataset, config.prompts, device))
             network.classifier.bias.zero_()
     network.place(device, config.precision)
     if backbone is not None:
@@ -61,7 +70,9 @@ def build(config: RunConfig, search: ModelSearch | None, device: torch.device) -
     return Model(
         network,
         classes=dataset.classes,
-        preprocessing=Preprocessing(config.image_size, config.augmentation, spec.mean, spec.std, dataset.scale),
+        preprocessing=Preprocessing(
+            config.image_size, config.augmentation, spec.mean, spec.std, dataset.scale, config.center_crop
+        ),
         decoding=dataset.decoding,
         backbone_spec=spec,
         backbone_digest=digest,
@@ -90,11 +101,37 @@ def fit_to_features(
     network.classifier.weight.zero_()
     network.classifier.bias.zero_()
     if search.chosen.class_names:
-        directions = name_directions(model.backbone_spec, model.classes, model.device).to(model.device)
+        directions = name_directions(model.backbone_spec, config.dataset, config.prompts, model.device)
         labels = upload(np.asarray(config.dataset.samples.label)[rows], model.device)
-        weights, bias = zero_shot_head(adapter, features, labels, directions)
+        weights, bias = zero_shot_head(adapter, features, labels, directions.to(model.device), config.is_balanced)
         network.class_weights.copy_(weights)
         network.classifier.bias.copy_(bias)
+
+
+def probe_head(network: Network, batches: Iterable[Batch], balanced: bool) -> None:
+    """LP-FT (Kumar et al., 2022): fits the head to the features of some training batches.
+
+    A random head would send large gradients into the backbone, and distort what pretraining put there.
+    """
+    features = []
+    labels = []
+    with torch.no_grad():
+        for batch in batches:
+            features.append(network.featurize(network.with_context(batch.x)).cpu())
+            labels.append(torch.from_numpy(batch.labels))
+    weights, bias = linear_probe(torch.cat(features), torch.cat(labels), network.architecture.classes, balanced)
+    with torch.no_grad():
+        network.classifier.weight.zero_()
+        network.class_weights.copy_(weights)
+        network.classifier.bias.copy_(bias)
+
+
+def layer_lr_factors(network: Network, decay: float) -> dict[Tensor, float]:
+    """Returns the factor on the learning rate of each of the backbone's parameters, or nothing without a decay."""
+    if decay == 1:
+        return {}
+    assert isinstance(network.featurizer, Backbone)
+    return {weight: decay**height for weight, height in heights(network.featurizer).items()}
 
 
 def seed_new_layers(config: RunConfig, part: str, device: torch.device) -> None:
@@ -106,16 +143,18 @@ def seed_new_layers(config: RunConfig, part: str, device: torch.device) -> None:
     seed_torch(seed_hash(seed, part), device)
 
 
-def _architecture(config: RunConfig, spec: BackboneSpec) -> Architecture:
+def _architecture(config: RunConfig, features: int) -> Architecture:
     architecture = Architecture(
         classes=len(config.dataset.classes),
-        features=spec.features,
-        frozen=config.frozen,
+        features=features,
+        frozen=bool(config.frozen),
         adapter_width=config.adapter_width if config.frozen else 0,
         dropout=config.hparams["resnet_dropout"],
         freeze_bn=config.freeze_bn,
         lora_rank=config.lora_rank,
-        unit_features=config.head_init == "class-names" and not config.model_search,
+        unit_features=config.head_init == "class-names" and not (config.frozen and config.model_search),
+        depth=config.depth,
+        pooling=config.pooling,
     )
     for method in config.methods:
         changes = method.architecture(method.hparams_from(config.hparams), config.images_per_domain)
@@ -133,6 +172,8 @@ def _prepare_for_fine_tuning(backbone: Backbone, network: Network, config: RunCo
         else:
             continue
         raise UserError(f"{method.label} needs {missing}, which {backbone.spec.name} lacks. Try a ResNet --backbone.")
+    if config.tuned_blocks:
+        tune_last_blocks(backbone, config.tuned_blocks)
     if config.activation_checkpointing:
         backbone.checkpoint_activations()
     if config.compile:

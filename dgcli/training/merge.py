@@ -42,6 +42,7 @@ _MUST_MATCH: dict[str, Callable[[RunRecord], object]] = {
     # Another trial's model has trained on this one's validation images.
     "trial": lambda record: record.trial,
     "holdout_fraction": lambda record: record.settings["holdout_fraction"],
+    "selection_metric": lambda record: record.settings["selection_metric"],
     "split": lambda record: record.settings["split"],
     "backbone": lambda record: (
         record.model_search.chosen.backbone if record.model_search else record.settings["backbone"]
@@ -92,7 +93,7 @@ def _write_merged_run(
     dataset = dataset_of(runs[0])
     splits = splits_of(runs[0], dataset)
     inputs = model.network_inputs(dataset, joined(splits.train, splits.validation, splits.test))
-    validator = Validator(dataset, inputs)
+    validator = Validator(dataset, inputs, balanced=runs[0].record.settings["selection_metric"] == "balanced_accuracy")
     if method == "eoa":
         network = _ensemble([_load_matching_network(run, model, runs[0]) for run in runs])
         kept = runs
@@ -124,7 +125,7 @@ def _distinct_warnings(runs: Sequence[RunFolder]) -> list[str]:
     for run in runs:
         result = run.result()
         if isinstance(result, Result):
-            warnings.extend(result.warnings)
+            warnings += [warning for warning in result.warnings if warning not in result.weaknesses]
     return list(dict.fromkeys(warnings))
 
 
@@ -183,7 +184,8 @@ def _average_weights(
             _fold_in(mean, len(kept), candidate)
         if restricted:
             _update_batch_norm(candidate, validator.inputs, splits)
-            accuracy = validator.accuracies(candidate, pooled)["all"]
+            scores = validator.scores(candidate, pooled)["all"]
+            accuracy = scores["balanced_accuracy" if validator.metric == "balanced_accuracy" else "accuracy"]
             if accuracy < best_accuracy:
                 continue
             best_accuracy = accuracy

@@ -7,6 +7,7 @@ import torch
 
 from dgcli.algorithms.method_files import MethodError, files_of, pointing_at_method_files
 from dgcli.config import no_effect
+from dgcli.config.run_config import RunConfig
 from dgcli.core import devices
 from dgcli.core.errors import UserError
 from dgcli.core.files import remove_partials
@@ -17,11 +18,15 @@ from dgcli.runs.records import InitialWeights, Purpose
 from dgcli.training.results import reading_images
 from dgcli.training.trainer import BatchTooSmall, Trainer, with_validation_images
 
+_AUGMENT_FOLDER = "augment.file"
+"""No method can have this name."""
 
-def begin(run: RunFolder, trainer: Trainer, purpose: Purpose, *, resumes: bool) -> list[str]:
+
+def begin(run: RunFolder, asked: RunConfig, trainer: Trainer, purpose: Purpose, *, resumes: bool) -> list[str]:
     """Writes the record of a new run, or checks that of one that resumes. Shows and returns the early warnings.
 
-    It takes a trainer that is already built, so that a `--restart` that is refused loses nothing.
+    It takes a trainer that is already built, so that a `--restart` that is refused loses nothing. `asked` is
+    its config as it was before the model search.
     """
     config = trainer.config
     model = trainer.model
@@ -37,13 +42,15 @@ def begin(run: RunFolder, trainer: Trainer, purpose: Purpose, *, resumes: bool) 
             "threads": torch.get_num_threads(),
             "runtime": "+".join(dict.fromkeys(runtimes)),
         }
-        run.write_record(new_record(config, weights, machine, purpose, trainer.search))
+        run.write_record(new_record(asked, config, weights, machine, purpose, trainer.search))
     elif config.pretrained and run.record.weights["digest"] != weights["digest"]:
         raise UserError(f"The weights of {weights['name']} have changed since {run.path} began. Choose another --out.")
     if config.split == "stratified":
         run.write_near_copies(trainer.near_copies)
     for method, file in files_of(config.methods).items():
         file.copy_to(run.code_folder / method.name)
+    if config.augment_file:
+        config.augment_file.file.copy_to(run.code_folder / _AUGMENT_FOLDER)
 
     warnings = [
         *no_effect.before_training(config),
@@ -67,5 +74,7 @@ def guarding(run: RunFolder, trainer: Trainer) -> Iterator[None]:
         if trainer.learner.updates == 0 and not trainer.is_in_second_pass:
             for method, file in files_of(config.methods).items():
                 file.remove_from(run.code_folder / method.name)
+            if config.augment_file:
+                config.augment_file.file.remove_from(run.code_folder / _AUGMENT_FOLDER)
             run.discard()
         raise

@@ -13,6 +13,7 @@ from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.splits import Parts, Splits, joined
 from dgcli.inference.calibration import Calibration
 from dgcli.inference.evaluate import mean_of, score_parts, write_leaderboard_files
+from dgcli.inference.metrics import class_scores
 from dgcli.models.model import Model
 from dgcli.runs.folder import RunFolder
 from dgcli.runs.records import Result
@@ -20,6 +21,7 @@ from dgcli.runs.seen import write_seen
 from dgcli.training.new_source import estimate_for_new_source
 from dgcli.training.trainer import Selection, Trainer
 from dgcli.training.validation import Validator
+from dgcli.training.verdicts import find_weaknesses
 
 
 def finalize_training(run: RunFolder, trainer: Trainer, selection: Selection, warnings: Sequence[str]) -> Result:
@@ -55,18 +57,27 @@ def finalize(
     dataset = validator.dataset
     network = model.network
     model.save(run.path)
-    Calibration.measure(network, validator.inputs, dataset, splits).write(run)
-    test, predicted = score_parts(network, validator.inputs, dataset, splits.test)
+    balanced = validator.metric == "balanced_accuracy"
+    calibration = Calibration.measure(network, validator.inputs, dataset, splits, balanced=balanced)
+    calibration.write(run)
+    test, predicted = score_parts(model, validator.inputs, dataset, splits.test)
     test_holdout = {}
     if selection.final_average and run.record.request.track_target:
         test_holdout = validator.accuracies(network, splits.test_holdout)
     write_leaderboard_files(run, dataset, predicted)
 
     accuracy = float(np.mean(list(selection.validation.validation.values())))
-    collapsed = validator.is_at_chance(accuracy, splits.validation)
+    collapsed = validator.is_at_chance(selection.validation, splits.validation)
     new_warnings = list(selection.warnings)
+    weaknesses: list[str] = []
     if collapsed:
         new_warnings.append(f"Validation accuracy stayed at chance ({accuracy:.1%}). Try another lr, or more --steps.")
+    elif calibration.labels is not None and calibration.predicted is not None:
+        on_sources = class_scores(calibration.labels.numpy(), calibration.predicted.numpy(), dataset.classes)
+        weaknesses += find_weaknesses("the sources' validation images", on_sources, dataset.classes)
+    for name, scores in test.items():
+        weaknesses += find_weaknesses(name, scores, dataset.classes)
+    new_warnings += weaknesses
     for warning in new_warnings:
         warn(warning)
     return Result(
@@ -75,10 +86,14 @@ def finalize(
         validation_accuracy=accuracy,
         validation_score=selection.validation.validation_score,
         test_accuracy=mean_of(test, "accuracy"),
+        test_balanced_accuracy=mean_of(test, "balanced_accuracy"),
+        majority_baseline=mean_of(test, "majority_baseline"),
         test=test,
+        selection_metric=validator.metric,
         collapsed=collapsed,
         seconds=seconds,
         warnings=[*warnings, *new_warnings],
+        weaknesses=weaknesses,
         final_average=selection.final_average,
         test_holdout=test_holdout,
     )

@@ -28,6 +28,7 @@ from dgcli.runs.records import RESULT_FORMAT, Failure, Purpose, Result
 from dgcli.training import recording, replicas
 from dgcli.training.listeners import JsonLinesLog, Listener, ProgressBar
 from dgcli.training.losses import Diverged
+from dgcli.training.planning import planned_trainer
 from dgcli.training.results import finalize_training
 from dgcli.training.trackers import choose_trackers, tracking
 from dgcli.training.trainer import Trainer
@@ -120,19 +121,18 @@ def train_run(
             identity.check_same_run(run, config, "Choose another --out, or replace it with --restart.")
             _warn_of_changed_preset(run, config, options)
         _announce(config, device, run)
-        if options.devices > 1 and config.frozen:
-            say(f"A frozen run is too small to share out, so it uses one of the {options.devices} devices.")
-            group = Group()
 
         if resumes and run.result():
             _report_again(run, options.log)
         else:
             with hardware.explaining_memory_errors():
-                search = run.record.model_search if resumes else None
-                near_copies = run.near_copies() if resumes else None
-                trainer = Trainer(config, device, workers=options.workers, search=search, near_copies=near_copies)
+                begun = run if resumes else None
+                trainer = planned_trainer(config, device, options.workers, begun, options.micro_batch_size)
+                if options.devices > 1 and trainer.config.frozen:
+                    say(f"A frozen run is too small to share out, so it uses one of the {options.devices} devices.")
+                    group = Group()
                 replicas.start_replicas(trainer, group, options.micro_batch_size)
-                warnings = recording.begin(run, trainer, options.purpose, resumes=resumes)
+                warnings = recording.begin(run, config, trainer, options.purpose, resumes=resumes)
             with tracking(run, options.log) as trackers:
                 with recording.guarding(run, trainer):
                     outcome = _fit_and_score(trainer, run, trackers, on_progress, warnings)
@@ -185,16 +185,21 @@ def _warn_of_changed_preset(run: RunFolder, config: RunConfig, options: TrainOpt
 def _announce(config: RunConfig, device: torch.device, run: RunFolder) -> None:
     sources = ", ".join(config.sources) or "official training split"
     targets = ", ".join(config.targets) or "no target"
+    say(f"{config.label} on {config.dataset.name}: {sources} -> {targets}, trial {config.request.trial}")
+    say(f"Preset {config.preset}: {_recipe(config)}, {config.precision} on {hardware.describe(device)}")
+    say(f"Run: {run.path}")
+
+
+def _recipe(config: RunConfig) -> str:
     backbone = "a backbone that the model search chooses" if config.backbone == AUTO else config.backbone
+    if config.frozen is None:
+        return f"{backbone} (frozen or fine-tuned)"
+    if config.model_search and not config.frozen:
+        return f"{backbone} (fine-tuned)"
     manner = "fine-tuned" if config.pretrained else "from scratch"
     if config.frozen:
         manner = "frozen"
-    say(f"{config.label} on {config.dataset.name}: {sources} -> {targets}, trial {config.request.trial}")
-    say(
-        f"Preset {config.preset}: {backbone} ({manner}), {config.image_size} px, {config.steps} steps, "
-        f"{config.precision} on {hardware.describe(device)}"
-    )
-    say(f"Run: {run.path}")
+    return f"{backbone} ({manner}), {config.image_size} px, {config.steps} steps"
 
 
 def _report_again(run: RunFolder, trackers: Sequence[str]) -> None:

@@ -12,13 +12,13 @@ import torch
 from dgcli.algorithms.base import Batch
 from dgcli.algorithms.learner import Learner
 from dgcli.algorithms.sources import Sources
-from dgcli.auto.search import search_models
 from dgcli.config import no_effect
 from dgcli.config.run_config import RunConfig
 from dgcli.core.devices import seed_torch
 from dgcli.core.errors import UserError
 from dgcli.core.log import say
 from dgcli.core.seeds import seed_hash, seeded_rng
+from dgcli.data.augment import upload
 from dgcli.data.sampling import steps_per_epoch
 from dgcli.dataset.splits import Splits, joined
 from dgcli.distributed import micro_batches
@@ -35,6 +35,8 @@ from dgcli.training.schedule import learning_rate_factor
 from dgcli.training.splitting import find_near_copies, split_dataset
 from dgcli.training.validation import Validator
 
+_PROBE_IMAGES = 256
+_PROBE_IMAGES_PER_CLASS = 8
 _SECOND_PASS_WARNING = (
     "The second pass trained on the validation images. The validation accuracy is the first pass's, and confidences "
     "and abstentions, which are fitted on those images, will be too sure."
@@ -52,7 +54,7 @@ class Selection:
     step: int | None
     validation: Validation
     final_average: bool = False
-    """Whether it is a mean of weights that no line of the log describes."""
+    """Whether it is a mean of weights or views that no line of the log describes."""
     warnings: Sequence[str] = ()
 
 
@@ -62,9 +64,11 @@ class Trainer:
     The `Learner` holds the methods and the optimizer, and turns one batch into one update.
 
     Args:
+        config: It holds the model search's recipe already, if there is one: see `planning`.
         workers: The number of threads that load images.
-        search: What the model search chose when the run began, if it resumes.
-        near_copies: Those that the run was split by, likewise.
+        search: What the model search chose, which includes a frozen run's backbone and head.
+        near_copies: Those that the run was split by, if they are known.
+        splits: The images to use, in place of the config's own.
     """
 
     def __init__(
@@ -75,6 +79,7 @@ class Trainer:
         workers: int | None = None,
         search: ModelSearch | None = None,
         near_copies: np.ndarray | None = None,
+        splits: Splits | None = None,
     ) -> None:
         self.config = config
         self.device = device
@@ -82,12 +87,9 @@ class Trainer:
         self.group = Group()
         self.is_in_second_pass = False
         self.near_copies = find_near_copies(config) if near_copies is None else near_copies
-        splits = split_dataset(config, self.near_copies)
-        if config.model_search and search is None:
-            search = search_models(config, splits, device, workers)
         self.search = search
         self.warnings = list(search.warnings) if search else []
-        self._build(splits)
+        self._build(splits or split_dataset(config, self.near_copies))
 
     def _build(self, splits: Splits) -> None:
         """Makes all that starts afresh. The inputs come last, so that a refusal comes before their slow caching."""
@@ -100,7 +102,15 @@ class Trainer:
         batch_source: type[Batches] = FeatureBatches if config.frozen else PixelBatches
         sources = Sources.of(config.dataset, list(splits.train.values()), batch_source.input_shape(self.model))
         initial_model.seed_new_layers(config, "methods", self.device)
-        self.learner = Learner(network, config.methods, config.hparams, sources, config.optimizer)
+        self.learner = Learner(
+            network,
+            config.methods,
+            config.hparams,
+            sources,
+            config.optimizer,
+            lr_factors=initial_model.layer_lr_factors(network, config.layer_decay),
+            clip_norm=config.clip_norm,
+        )
         self.batches = batch_source(config, self.model, splits, self.learner, self.workers)
 
         initial_model.fit_to_features(self.model, config, self.search, self.batches.inputs, joined(splits.train))
@@ -108,6 +118,13 @@ class Trainer:
         if l2_sp:
             parameters = [*network.featurizer.parameters(), *network.classifier.parameters()]
             self.learner.optimization.add_l2_sp(parameters, l2_sp)
+        if config.linear_probe:
+            images = max(_PROBE_IMAGES, _PROBE_IMAGES_PER_CLASS * len(config.dataset.classes))
+            steps = range(min(math.ceil(images / self.batches.size), config.steps))
+            initial_model.probe_head(network, self.batches.iterate(steps), config.is_balanced)
+        if config.is_balanced:
+            network.log_prior = _log_prior(self.batches.class_shares(), self.device)
+        self._initial_weights = [tensor.detach().clone() for tensor in network.float_tensors() if config.wise_ft]
         self.state = TrainingState()
         self._losses = LossBuffer()
         self._listeners: Sequence[Listener] = ()
@@ -116,7 +133,7 @@ class Trainer:
 
     @property
     def validator(self) -> Validator:
-        return Validator(self.config.dataset, self.batches.inputs)
+        return Validator(self.config.dataset, self.batches.inputs, balanced=self.config.is_balanced)
 
     def fit(
         self, run: RunFolder | None = None, logs: Sequence[Listener] = (), progress: Sequence[Listener] = ()
@@ -216,7 +233,9 @@ class Trainer:
         state.log.append(line)
         for listener in self._listeners:
             listener.on_evaluation(line)
-        if state.best is None or line.validation_score > state.best.validation_score:
+        least = max(earlier.validation_score for earlier in state.log) - config.selection_margin
+        is_close = config.selection_margin and line.validation_score >= least
+        if state.best is None or is_close or line.validation_score > state.best.validation_score:
             state.best = line
             state.best_weights = snapshot(network.state_dict())
         state.stopped = bool(average and average.after_evaluation(line.validation_loss))
@@ -237,16 +256,24 @@ class Trainer:
         average = self.learner.average
         seed_torch(self.config.seed, self.device)
         is_average = bool(average and average.finalize(self.batches.first_inputs))
-        if is_average:
-            step = state.log[-1].step
-            validation = self.validator.validate(network, self.splits.validation)
-        else:
-            assert state.best and state.best_weights, "the last step is always validated"
+        assert state.best and state.best_weights, "the last step is always validated"
+        if not is_average:
             network.load_state_dict(state.best_weights)
-            step = state.best.step
-            validation = state.best
+        step = state.log[-1].step if is_average else state.best.step
+        self.average_weights_and_views(self.config.wise_ft, self.config.views)
+        if self.config.wise_ft or self.config.views > 1:
+            is_average = True
+        validation = self.validator.validate(network, self.splits.validation) if is_average else state.best
         warnings = [*no_effect.after_selection(self.config, step), *self.learner.warnings()]
         return Selection(step, validation, is_average, warnings)
+
+    @torch.no_grad()
+    def average_weights_and_views(self, wise_ft: float, views: int) -> None:
+        """Mixes that share of the initial weights into the network (Wortsman et al., 2022), and sets its views."""
+        network = self.model.network
+        if wise_ft:
+            torch._foreach_lerp_(network.float_tensors(), self._initial_weights, wise_ft)
+        network.architecture = replace(network.architecture, views=views)
 
     def _train_again(
         self, first: Selection, checkpoints: Checkpoints | None, listeners: Sequence[Listener]
@@ -267,6 +294,7 @@ class Trainer:
         average.replay(first_learner.average)
         self._run_steps(steps, checkpoints, listeners)
         self.model.network.load_state_dict(average.evaluated.state_dict())
+        self.average_weights_and_views(self.config.wise_ft, self.config.views)
         return Selection(steps - 1, first.validation, True, [*self.learner.warnings(), _SECOND_PASS_WARNING])
 
     def _read_losses(self) -> None:
@@ -312,6 +340,8 @@ class Trainer:
         size = self.config.micro_batch_size if micro_batch_size is None else micro_batch_size
         self.group = group
         self.batches.share_with(group)
+        if self.config.linear_probe and group.size > 1:  # each rank has fitted it, and rounding may differ
+            group.copy_from_main([weight.detach() for weight in self.model.network.classifier.parameters()])
         warnings = micro_batches.shard_batches(self.learner, group, self.config, self.batches.size, size)
         self.warnings = [*warnings, *self.warnings]
 
@@ -323,6 +353,13 @@ class Trainer:
     def advising_on_memory(self) -> AbstractContextManager[None]:
         """Returns a context in which running out of memory raises an error that says what would fit."""
         return micro_batches.advising_on_memory(self.learner, self.config, self.batches.size)
+
+
+def _log_prior(shares: np.ndarray, device: torch.device) -> torch.Tensor | None:
+    """Returns what offsets the imbalance that sampling leaves, as when a source lacks a class, or else None."""
+    present = shares > 0
+    relative = np.where(present, shares * present.sum(), 1)
+    return None if np.allclose(relative, 1) else upload(np.log(relative), device, torch.float32)
 
 
 def with_validation_images(splits: Splits) -> Splits:

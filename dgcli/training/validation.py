@@ -1,26 +1,34 @@
 """Scores a network on the sources' validation images."""
 
+from typing import Literal
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from dgcli.data.loader import Inputs
 from dgcli.dataset.manifest import Dataset
-from dgcli.dataset.protocols import protocol_of
-from dgcli.dataset.splits import Parts
-from dgcli.inference.metrics import split_scores
+from dgcli.dataset.protocols import Metric, protocol_of
+from dgcli.dataset.splits import Parts, joined
+from dgcli.inference.metrics import class_scores, split_scores
 from dgcli.inference.outputs import predict_all
 from dgcli.models.network import Network
-from dgcli.runs.records import Validation
+from dgcli.runs.records import Scores, Validation
 
 _CENTRE_SAMPLE = 500
 _CHANCE_MARGIN = 0.02
 
 
 class Validator:
-    """Scores networks on named parts of one dataset."""
+    """Scores networks on named parts of one dataset.
 
-    def __init__(self, dataset: Dataset, inputs: Inputs) -> None:
+    Attributes:
+        metric: What `validation_score` is: balanced accuracy, or else the protocol's own metric.
+    """
+
+    def __init__(self, dataset: Dataset, inputs: Inputs, *, balanced: bool) -> None:
+        self.metric: Metric | Literal["balanced_accuracy"]
+        self.metric = "balanced_accuracy" if balanced else protocol_of(dataset).metrics[0]
         self.dataset = dataset
         self.inputs = inputs
         self.labels = np.asarray(dataset.samples.label)
@@ -28,7 +36,6 @@ class Validator:
 
     def validate(self, network: Network, parts: Parts, rng: np.random.Generator | None = None) -> Validation:
         """Returns each part's accuracy, and the mean score and loss over the parts. `rng` augments the images."""
-        metric = protocol_of(self.dataset).metrics[0]
         accuracies = {}
         scores = []
         results = []
@@ -36,10 +43,13 @@ class Validator:
             result = predict_all(
                 network, self.inputs, indices, self.labels, self.domains, rng=rng, sample=_CENTRE_SAMPLE
             )
-            measured = split_scores(self.dataset, indices, self.labels[indices], result.predicted)
+            measured = split_scores(self.dataset, indices, self.labels[indices], result.predicted, self.dataset.classes)
             accuracies[name] = measured["accuracy"]
-            scores.append(measured[metric])
+            scores.append(measured[protocol_of(self.dataset).metrics[0]])
             results.append(result)
+        if self.metric == "balanced_accuracy":  # over all parts at once, since one may have few images of a class
+            predicted = np.concatenate([result.predicted for result in results])
+            scores = [class_scores(self.labels[joined(parts)], predicted, self.dataset.classes)["balanced_accuracy"]]
         features = torch.cat([result.sample_features for result in results])
         labels = torch.cat([result.sample_labels for result in results])
         return Validation(
@@ -49,20 +59,29 @@ class Validator:
             centres=centre_distances(features, labels, network.class_weights.detach()),
         )
 
-    def accuracies(self, network: Network, parts: Parts) -> dict[str, float]:
-        """Returns each part's accuracy."""
-        accuracies = {}
+    def scores(self, network: Network, parts: Parts) -> dict[str, Scores]:
+        """Returns each part's scores."""
+        scores = {}
         for name, indices in parts.items():
             predicted = predict_all(network, self.inputs, indices, self.labels, self.domains).predicted
-            accuracies[name] = float(np.mean(predicted == self.labels[indices]))
-        return accuracies
+            scores[name] = class_scores(self.labels[indices], predicted, self.dataset.classes)
+        return scores
 
-    def is_at_chance(self, accuracy: float, parts: Parts) -> bool:
+    def accuracies(self, network: Network, parts: Parts) -> dict[str, float]:
+        """Returns each part's accuracy."""
+        return {name: scores["accuracy"] for name, scores in self.scores(network, parts).items()}
+
+    def is_at_chance(self, validation: Validation, parts: Parts) -> bool:
         """Returns whether always predicting the commonest class would do about as well."""
-        classes = len(self.dataset.classes)
-        shares = [np.bincount(self.labels[indices], minlength=classes) / len(indices) for indices in parts.values()]
-        chance = float(np.mean(shares, 0).max())
-        return accuracy <= chance + _CHANCE_MARGIN * (1 - chance)
+        if self.metric == "balanced_accuracy":  # such a model may rightly have a lower plain accuracy
+            score = validation.validation_score
+            chance = 1 / len(np.unique(self.labels[joined(parts)]))
+        else:
+            score = float(np.mean(list(validation.validation.values())))
+            classes = len(self.dataset.classes)
+            shares = [np.bincount(self.labels[rows], minlength=classes) / len(rows) for rows in parts.values()]
+            chance = float(np.mean(shares, 0).max())
+        return score <= chance + _CHANCE_MARGIN * (1 - chance)
 
 
 def centre_distances(features: Tensor, labels: Tensor, weights: Tensor) -> dict[str, float]:

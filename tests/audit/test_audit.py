@@ -13,7 +13,7 @@ from dgcli.audit.duplicates import _join_alike
 from dgcli.audit.labels import CannotJudge, suspect_labels
 from dgcli.data import neighbours
 from tests.support.browser import opened
-from tests.support.cli import dgcli
+from tests.support.cli import dgcli, run_warnings
 from tests.support.toy import COLOURS, FROZEN
 
 ODD_NAME = "<b>&red"
@@ -84,8 +84,8 @@ def test_train_warns_of_near_copies_and_the_audit_reuses_its_features():
     for number in range(15):
         Image.open(f"images/east/blue/{number}.png").resize((70, 70)).save(f"images/west/blue/{number}.png")
     dgcli("prepare", "folder", "--from", "images", "--name", "toy")
-    assert not dgcli("train", *FROZEN, "--steps", 2, "--target", "night", "--json").json["warnings"]
-    (warning,) = dgcli("train", *FROZEN, "--steps", 2, "--target", "west", "--json").json["warnings"]
+    assert not run_warnings(dgcli("train", *FROZEN, "--steps", 2, "--target", "night", "--json").json)
+    (warning,) = run_warnings(dgcli("train", *FROZEN, "--steps", 2, "--target", "west", "--json").json)
     assert warning.startswith("15 of the 45 images of west")
     done = dgcli("audit", "--json")
     assert "Extracting" not in done.err

@@ -3,6 +3,7 @@
 import itertools
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,24 +13,15 @@ from safetensors.torch import load_file
 
 from dgcli import Options, open_run, prepare
 from dgcli.algorithms import registry
-from dgcli.auto import search
-from dgcli.auto.probes import held_out_logits
-from dgcli.auto.sample import SearchSample
+from dgcli.auto import frozen_stage
+from dgcli.auto.probes import cross_validated_logits
+from dgcli.auto.scoreboard import Scoreboard
 from dgcli.models.class_names import are_words
-from dgcli.runs.records import Candidate
 from dgcli.training.validation import Validator
 from tests.support.cli import dgcli, dgcli_process
-from tests.support.small_models import save_small_dinov2, save_small_siglip
 from tests.support.toy import toy_dataset, toy_folder
 
 SMALL = ("--image-size", 32, "--steps", 30, "--device", "cpu", "--set", "precision=float32", "--json")
-
-
-@pytest.fixture(autouse=True)
-def small_backbones(monkeypatch):
-    names = [f"hf:{save(Path(save.__name__).absolute())}" for save in (save_small_siglip, save_small_dinov2)]
-    monkeypatch.setattr(search, "BACKBONES", tuple((name,) for name in names))
-    return names
 
 
 def train(*arguments, status=0):
@@ -37,14 +29,15 @@ def train(*arguments, status=0):
 
 
 @pytest.mark.slow
-def test_it_is_the_default_and_says_and_stores_what_it_chose(small_backbones):
+def test_it_is_the_default_and_says_and_stores_what_it_chose(small_backbones, monkeypatch):
     toy_dataset()
-    done = train("--algo", "ridg")
+    monkeypatch.setattr(frozen_stage, "ENOUGH", 2)  # so that it tries them all
+    done = train("--algo", "ridg", "--frozen")
     record = open_run().record
     assert (record["preset"], record["model_search"]["images"]) == ("auto", 90)
     assert [one["backbone"] for one in record["model_search"]["candidates"]] == [
-        *small_backbones,
-        "+".join(small_backbones),
+        *small_backbones[:2],
+        "+".join(small_backbones[:2]),
     ]
     assert record["weights"]["name"] == record["model_search"]["chosen"]["backbone"]
     assert f"chose {record['weights']['name']}" in done.err
@@ -71,19 +64,21 @@ def test_the_targets_images_and_labels_do_not_change_the_choice():
 
 
 @pytest.mark.slow
-def test_every_method_for_frozen_features_runs_and_all_share_one_choice():
+def test_every_method_for_frozen_features_runs_and_all_share_one_choice(monkeypatch):
     toy_dataset(captions=True)
+    best_head, fitted = frozen_stage._best_head, []
+    monkeypatch.setattr(frozen_stage, "_best_head", lambda *given: fitted.append(given[1]) or best_head(*given))
     methods = [name for name, method in registry.algorithms().items() if name != "zero-shot"]
-    choices, searches = [], 0
+    choices = []
     for trial, name in enumerate(methods):
         needs = registry.algorithms()[name].needs
         if not (needs.pixels or needs.inner_layers or needs.batch_norm):
             extra = ("--set", "text_encoder=ste") if name == "gvrt" else ()
-            searches += "Model search: trying" in train("--algo", name, "--trial", trial, "--steps", 3, *extra).err
+            train("--algo", name, "--trial", trial, "--steps", 3, "--frozen", *extra)
             choices.append(open_run().record["model_search"])
     assert len(choices) > 15
     assert all(choice == choices[0] for choice in choices)
-    assert searches == 1
+    assert len(fitted) == len(set(fitted)) > 0
 
 
 def test_names_that_mean_nothing_give_the_model_that_no_names_give(small_backbones):
@@ -116,7 +111,7 @@ def test_good_names_help_where_the_sources_mislead_and_bad_names_do_no_harm():
     good = torch.zeros(2, 20).index_fill(1, torch.tensor(0), 1) * torch.tensor([[-1.0], [1.0]])
 
     def logits(directions):
-        return next(held_out_logits(features, labels, held_out, directions, [10]))
+        return cross_validated_logits(features, labels.numpy(), held_out.numpy(), directions, [10], False)[0, held_out]
 
     assert (logits(good).argmax(1) == labels[held_out]).float().mean() > 0.9
     assert (logits(0 * good).argmax(1) == labels[held_out]).float().mean() < 0.5
@@ -126,11 +121,13 @@ def test_good_names_help_where_the_sources_mislead_and_bad_names_do_no_harm():
 @pytest.mark.parametrize(("cheap", "chosen"), [(1000, "cheap"), (987, "cheap"), (960, "dear")])
 def test_the_cheaper_backbone_wins_a_tie(cheap, chosen):
     def tried(name, right):
-        candidate = Candidate(backbone=name, class_names=False, l2_sp=1, accuracy=right / 1000, loss=0)
-        return search._Probe(candidate, 1.0 * (np.arange(1000) >= right), np.zeros(1000))
+        logits = torch.zeros(1000, 2)
+        logits[right:, 1] = 1
+        return board.score(logits, np.arange(1000), backbone=name)
 
-    sample = SearchSample(np.arange(1000), [], np.zeros(1000), np.zeros(1000), True, [])
-    assert search._choose_backbone([tried("cheap", cheap), tried("dear", 990)], sample).chosen.backbone == chosen
+    sample = SimpleNamespace(labels=np.zeros(1000, int), rows=np.arange(1000))
+    board = Scoreboard(SimpleNamespace(is_balanced=False), sample, None, None, None)
+    assert frozen_stage.choose(board, [tried("cheap", cheap), tried("dear", 990)]).candidate.backbone == chosen
 
 
 @pytest.mark.slow

@@ -100,7 +100,7 @@ def one_source(_):
 
 @gives("... which frozen features do not have. Add --no-frozen.")
 def pixels_of_frozen_features(_):
-    return planned("--algo", "mixup")
+    return planned("--algo", "mixup", "--frozen")
 
 
 @gives("... learns from text, and ... has none.")

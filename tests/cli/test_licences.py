@@ -11,7 +11,7 @@ from builders.catalogue import BUILDERS
 from builders.styles.models import MODELS
 from dgcli.algorithms.hparams import fields_of
 from dgcli.algorithms.registry import algorithms
-from dgcli.auto import search
+from dgcli.auto import candidates
 from dgcli.config.presets import presets
 from dgcli.config.run_config import AUTO, RunConfig
 from dgcli.data.texts import SELF_SUPERVISED
@@ -35,7 +35,8 @@ def default_models():
         *(tomllib.loads(file.read_text(encoding="utf-8")) for file in ROOT.glob("dgcli/sweep/shipped/*.toml")),
         *(method.defaults for method in methods),
         *({name: field.default for name, field in fields_of(holder).items()} for holder in holders),
-        *({"backbone": list(names)} for names in search.BACKBONES),
+        *({"backbone": list(names)} for names in (*candidates.FROZEN, *candidates.FROZEN_ON_A_GPU)),
+        *(network.settings for network in candidates.TUNABLE),
     ]
     return {name for table in tables for name in models_in(table)} - {AUTO, SELF_SUPERVISED}
 

@@ -120,13 +120,13 @@ def test_every_value_in_a_preset_is_a_valid_setting(name):
     for section, methods in sections(presets.presets()[name]):
         fields = SettingNames(methods).fields
         for key, value in presets.values_of(section).items():
-            assert fields[key].parse(value) == value
+            assert fields[key].parse(value) == (None if (key, value) == ("frozen", "none") else value)
         assert set(presets.searches_of(section)) <= set(fields)
 
 
 def test_default_presets_and_the_papers_released_forms():
     kinds = ("pacs", "cub-dg", "fmow", "folder")
-    assert [default_preset(kind, gpu=True) for kind in kinds] == ["domainbed", "gvrt-paper", "wilds", "best"]
+    assert [default_preset(kind, gpu=True) for kind in kinds] == ["domainbed", "gvrt-paper", "wilds", "auto"]
     assert {default_preset(kind, gpu=False) for kind in kinds} == {"auto"}
     dataset = listed_dataset([[0, 1]] * 4, captions=[["a"]] * 8)
 

@@ -50,6 +50,11 @@ def dgcli(*arguments, status=0):
     return _checked(Outcome(code, out.getvalue(), err.getvalue()), status)
 
 
+def run_warnings(result):
+    """A result's warnings, without those that a model of a few steps earns by being weak."""
+    return [warning for warning in result["warnings"] if warning not in result["weaknesses"]]
+
+
 def command_line(*arguments):
     return [sys.executable, "-m", "dgcli", *map(str, arguments)]
 

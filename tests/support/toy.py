@@ -35,3 +35,16 @@ def toy_folder(folder, *, per_class=10, captions=False, domains=4, seed=0):
 def toy_dataset(name="toy", *, captions=False, **options):
     folder = toy_folder(Path(f"{name}-images").absolute(), captions=captions, **options)
     return prepare("folder", Options(source=folder, name=name, captions=folder if captions else None))
+
+
+def drawn_dataset(draw, counts, name="drawn", domains=("a", "b", "c")):
+    """Prepares `counts[label]` images in each domain, from `draw(rng, label, domain)`: 32 x 32 x 3 values to 255."""
+    rng = np.random.default_rng(0)
+    for domain in domains:
+        for label, count in counts.items():
+            folder = Path(f"{name}-images", domain, label)
+            folder.mkdir(parents=True)
+            for number in range(count):
+                pixels = draw(rng, label, domain) + rng.normal(0, 8, (32, 32, 3))
+                Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{number:03}.png")
+    return prepare("folder", Options(source=Path(f"{name}-images").absolute(), name=name))

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from dgcli.models.backbone_sizes import BACKBONE_SIZES
 from dgcli.runs.folder import runs_under
-from dgcli.sweep.estimate import BACKBONE_SIZES
 from dgcli.sweep.spec import Spec
 from dgcli.sweep.sweep import run_sweep
 from tests.support.cli import dgcli

@@ -79,8 +79,10 @@ class MLDG(Update):
 
     def _first_adam_step(self, parameters: list[Tensor], gradients: list[Tensor], learning_rates: list[float]) -> None:
         """Takes the step that a new Adam would: its bias correction cancels its moments, leaving g / (|g| + eps)."""
+        # AdamW keeps its decay out of the gradient, and one step of it is too small to matter.
+        decay = 0 if self.learner.optimization.kind == "adamw" else self.learner.common.weight_decay
         with torch.no_grad():
             for parameter, gradient, learning_rate in zip(parameters, gradients, learning_rates, strict=True):
                 # In float16 a gradient can overflow; the update is then skipped, and the loss must stay a number.
-                decayed = gradient.nan_to_num(0, 0, 0).add_(parameter, alpha=self.learner.common.weight_decay)
+                decayed = gradient.nan_to_num(0, 0, 0).add_(parameter, alpha=decay)
                 parameter.addcdiv_(decayed, decayed.abs() + _ADAM_EPSILON, value=-learning_rate)

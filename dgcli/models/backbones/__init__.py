@@ -9,13 +9,12 @@ from types import ModuleType
 
 import torch
 
-from dgcli.core.errors import UserError
 from dgcli.core.files import digest_of
 from dgcli.models.backbone_names import backbone_parts, library_of, local_digests, local_path, local_weight_files
 from dgcli.models.backbones import joined
 from dgcli.models.backbones.base import Backbone, BackboneSpec
 from dgcli.models.checkpoint_limits import check_expansion
-from dgcli.models.hub import loading
+from dgcli.models.hub import Unloadable, loading
 from dgcli.models.size_guard import check_declared_sizes
 
 _MODULES = {
@@ -56,7 +55,7 @@ def load_backbone(name: str, image_size: int, *, pretrained: bool = True) -> Bac
             features = backbone.eval()(blank).shape[1]
         backbone.find_stages(blank)
     except (RuntimeError, AssertionError, ValueError, TypeError) as error:
-        raise UserError(
+        raise Unloadable(
             f"{name} cannot take images of {image_size} pixels ({error}). Choose another --image-size or --backbone."
         ) from None
     backbone.spec = replace(backbone.spec, features=features)

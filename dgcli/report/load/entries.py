@@ -122,6 +122,9 @@ class Entry:
     """For a model of averaged weights, which no step describes: its `Step.holdout`. Otherwise None."""
     pretrained_digest: str = ""
     searched_backbone: str = ""
+    """What the model search chose: the backbone's name, and whether it was fine-tuned."""
+    balanced: dict[str, float] = field(default_factory=dict)
+    """By target, the balanced accuracy, if the run was selected for that."""
     warnings: list[str] = field(default_factory=list)
     run: RunFolder | None = None
     """None for other programs' records."""

@@ -6,6 +6,8 @@ from dgcli.report.load.entries import Data, Entry, Setup, Step, fixed_sources
 from dgcli.runs.folder import RunFolder
 from dgcli.runs.records import RUN_FORMAT, Failure, Result, RunRecord
 
+_WEAK = "A run misses a class, or is little better than the majority baseline. `dgcli evaluate RUN` shows how."
+
 
 def read_run(run: RunFolder, selection: str) -> Entry:
     """Returns a run's entry. Its log is read only if the selection rule needs it."""
@@ -48,7 +50,8 @@ def _unfinished_entry(run: RunFolder, record: RunRecord, selection: str) -> Entr
         run=run,
     )
     if record.model_search:  # each target has a search of its own, and they share a row
-        entry.searched_backbone = record.model_search.chosen.backbone
+        backbone = record.model_search.chosen.backbone
+        entry.searched_backbone = backbone if record.settings["frozen"] else f"{backbone} (fine-tuned)"
     elif record.settings["pretrained"] and record.weights["name"] != "tiny-cnn":  # which is always random
         entry.pretrained_digest = record.weights["digest"]
     return entry
@@ -71,7 +74,7 @@ def _setup(record: RunRecord, pair: bool) -> Setup:
         algorithm=record.algorithm,
         algorithm_label=record.algorithm_label,
         preset=record.preset,
-        settings={name: value for name, value in record.settings.items() if name not in derived},
+        settings={name: value for name, value in record.before_search().settings.items() if name not in derived},
         overrides=record.overrides,
         transductive=record.transductive,
         sources=fixed_sources(data, tuple(record.sources), tuple(record.targets), pair),
@@ -90,10 +93,14 @@ def _add_result(entry: Entry, result: Result | Failure) -> None:
     else:
         entry.status = "done"
         entry.collapsed = result.collapsed
-        entry.warnings = list(result.warnings)
+        # Each weakness has its own figures, so a sweep's would bury its table in notes.
+        entry.warnings = [warning for warning in result.warnings if warning not in result.weaknesses]
         entry.selected_step = result.selected_step
         entry.validation = result.validation_score
         if result.final_average:
             entry.average_holdout = result.test_holdout
+        if result.selection_metric == "balanced_accuracy":
+            entry.balanced = {target: result.test[target]["balanced_accuracy"] for target in entry.targets}
+            entry.warnings += [_WEAK] if result.weaknesses else []
         metrics = entry.setup.data.metrics
         entry.test = {target: {name: result.test[target][name] for name in metrics} for target in entry.targets}

@@ -1,6 +1,7 @@
 """The tables of accuracy: the summary, accuracy by target, the comparison with the baseline, and heat maps."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from dgcli.core.tables import Matrix, Table
 from dgcli.report.analysis.baselines import Comparison, baseline_for, difference_map
@@ -20,7 +21,7 @@ from dgcli.report.render.cells import (
     table_title,
     warning_notes,
 )
-from dgcli.report.statistics import ALPHA, Difference
+from dgcli.report.statistics import ALPHA, Difference, Replicate
 from dgcli.report.values import format_settings, format_value, grouped, unique
 
 _SETTINGS_ALWAYS_NOTED = ("backbone", "frozen", "steps")
@@ -82,6 +83,23 @@ def accuracy_table(report: Report, rows: Sequence[Row], subject: str = "accuracy
     return _results_table(table_title(report, rows[0], subject), columns, lines, notes)
 
 
+def balanced_table(report: Report, rows: Sequence[Row]) -> Table | None:
+    """Returns the table of balanced accuracy, for the rows whose runs were selected by it."""
+    balanced = []
+    for row in rows:
+        if report.selection == "training-domain" and row.picks and all(entry.balanced for entry in row.winners):
+            scores: dict[str, dict[Replicate, float]] = {target: {} for target in row.targets}
+            for (target, replicate), pick in row.picks.items():
+                scores[target][replicate] = 100 * pick.entry.balanced[target]
+            balanced.append(replace(row, scores=scores))
+    if not balanced:
+        return None
+    table = accuracy_table(report, balanced, "balanced accuracy by target domain, %")
+    return replace(
+        table, notes=["The mean of the classes' recalls, which selected these runs.", *row_warning_notes(balanced)]
+    )
+
+
 def metrics_table(report: Report, rows: Sequence[Row]) -> Table:
     """Returns the table of a WILDS dataset, with a column for each metric."""
     metrics = rows[0].setup.data.metrics
@@ -128,8 +146,10 @@ def _settings_notes(rows: Sequence[Row]) -> Iterator[str]:
     for same_preset in grouped(rows, lambda row: row.setup.preset):
         noted = {}
         for row in same_preset:
+            # If the model search may fine-tune, it chooses all of them.
+            is_searched = row.setup.settings.get("model_search") and not row.setup.settings["frozen"]
             for name, value in (row.setup.settings | row.setup.overrides).items():
-                noteworthy = name in _SETTINGS_ALWAYS_NOTED or name in row.setup.overrides
+                noteworthy = name in row.setup.overrides or (name in _SETTINGS_ALWAYS_NOTED and not is_searched)
                 if noteworthy and name not in row.differs:
                     noted[name] = value
         if noted:
@@ -141,7 +161,10 @@ def _model_search_notes(rows: Sequence[Row]) -> Iterator[str]:
     searched = [entry for entry in entries if entry.searched_backbone and not entry.pair]
     for same_choice in grouped(searched, lambda entry: entry.searched_backbone):
         targets = unique(target for entry in same_choice for target in entry.targets)
-        yield f"The model search chose {same_choice[0].searched_backbone} for {', '.join(targets)}."
+        methods = unique(entry.setup.method_label for entry in same_choice)
+        is_shared = all(entry in same_choice for entry in searched if entry.targets[:1] and entry.targets[0] in targets)
+        only = "" if is_shared else f", under {', '.join(methods)} only"
+        yield f"The model search chose {same_choice[0].searched_backbone} for {', '.join(targets)}{only}."
 
 
 def versus_table(report: Report, rows: Sequence[Row]) -> Table | None:

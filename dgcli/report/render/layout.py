@@ -7,6 +7,7 @@ from dgcli.report.analysis.selection import RULES
 from dgcli.report.analysis.tables import Report
 from dgcli.report.render.accuracy_tables import (
     accuracy_table,
+    balanced_table,
     grid_table,
     matrix_tables,
     metrics_table,
@@ -58,6 +59,7 @@ def dataset_tables(report: Report, rows: list[Row]) -> list[Table]:
     for group in grouped(multi_source, lambda row: row.setup.data.by_metric):
         by_metric = group[0].setup.data.by_metric
         tables.append(metrics_table(report, group) if by_metric else accuracy_table(report, group))
+    tables.append(balanced_table(report, [row for row in multi_source if not data.by_metric]))
     tables += [grid_table(report, grid) for grid in grids]
     if len(complete_matrices) > 1:
         tables.append(accuracy_table(report, complete_matrices, "accuracy by target, averaged over single sources, %"))
