@@ -102,8 +102,11 @@ class Scoreboard:
         ties = gaps.mean(1) <= np.maximum(TIED_LOSS if by_loss else TIED_ERROR, standard_errors)
         return scores[int(np.argmax(ties))]
 
-    def is_clearly_better(self, score: Score, than: Score) -> bool:
-        return self.first_that_ties([than, score]) is score
+    def is_clearly_better(self, score: Score, than: Score, by: float = 0.0) -> bool:
+        """Returns whether `score` has fewer errors, `by` that much and by more than a tie besides."""
+        ours, theirs = self._costs([score, than], by_loss=False)
+        gaps = theirs - ours
+        return bool(gaps.mean() > by + max(TIED_ERROR, gaps.std() / np.sqrt(len(gaps))))
 
     def errors(self, *scores: Score) -> list[float]:
         """Returns each one's mean error on the images that all were scored on."""

@@ -22,6 +22,8 @@ from dgcli.runs.records import Candidate, ModelSearch
 _ERROR_LEFT_BY_TUNING = 0.5
 _MOST_GAIN_FROM_TUNING = 0.25
 """In the time that it has, fine-tuning is not expected to halve its probe's error, or to gain more than this."""
+_GAIN_AFTER_A_TRIAL = 0.03
+"""What the run is expected to add to its trial, which is far shorter and lacks a source."""
 
 
 def search_models(
@@ -69,12 +71,16 @@ def _choose(board: Scoreboard, tuning: TuningStage | None) -> tuple[Candidate, s
     if frozen is None:
         return tuning.plan(winner), "no dearer network was clearly better"
     frozen_error, tuned_error = board.errors(frozen, winner.score)
-    figures = f"({1 - tuned_error:.1%}, and frozen {1 - frozen_error:.1%} on the same images)"
-    # A trial is far shorter than the run that follows it, so it wins a tie. A mere probe promises less.
-    is_trial = winner.score.candidate.kind == "trial"
-    if board.is_clearly_better(frozen, winner.score) or not (is_trial or board.is_clearly_better(winner.score, frozen)):
+    figures = f"({1 - tuned_error:.1%} against {1 - frozen_error:.1%} frozen, on the images that both were scored on)"
+    if winner.score.candidate.kind == "trial":
+        stays_frozen = board.is_clearly_better(frozen, than=winner.score, by=_GAIN_AFTER_A_TRIAL)
+    else:  # there was no time for one, so there will be little for training
+        stays_frozen = not board.is_clearly_better(winner.score, than=frozen)
+    if stays_frozen:
         return frozen_stage.choose(board, screened).candidate, f"fine-tuning did no better {figures}"
-    return tuning.plan(winner), f"fine-tuning {'leads' if tuned_error < frozen_error else 'ties already'} {figures}"
+    return tuning.plan(
+        winner
+    ), f"fine-tuning {'leads' if tuned_error < frozen_error else 'is close after a short trial'} {figures}"
 
 
 def _suffices(board: Scoreboard, frozen: Score, probe: Score) -> bool:

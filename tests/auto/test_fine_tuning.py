@@ -59,6 +59,7 @@ def test_it_fine_tunes_where_frozen_features_fail_and_every_command_takes_the_ru
     ]
     assert (record["settings"] | record["hparams"]).items() >= chosen["settings"].items()
     assert record["settings"]["frozen"] is False
+    assert chosen["kind"] == "trial"
     assert "fine-tuned for" in done.err
     assert done.json["test_balanced_accuracy"] > 0.9
 
@@ -82,6 +83,21 @@ def test_it_stops_early_where_frozen_features_are_enough(monkeypatch):
     assert record["settings"]["frozen"] is True
     assert "frozen features are enough" in record["model_search"]["reason"]
     assert "trial" not in {candidate["kind"] for candidate in record["model_search"]["candidates"]}
+
+
+@pytest.mark.parametrize("better", [1, 2])
+def test_the_race_goes_to_the_network_whose_trial_is_clearly_better(monkeypatch, small_backbones, better):
+    toy_dataset(per_class=5)
+
+    def trial_logits(trainer, averagings):
+        (rows,) = trainer.splits.validation.values()
+        right = torch.eye(3)[np.asarray(trainer.config.dataset.samples.label)[rows]]
+        return [right if trainer.config.backbone == small_backbones[better] else -right] * len(averagings)
+
+    monkeypatch.setattr(planning, "_trial_logits", trial_logits)
+    train("--no-frozen", "--steps", 80)
+    settings = open_run().record["settings"]
+    assert (settings["backbone"], settings["views"], settings["wise_ft"]) == (small_backbones[better], 4, 0)
 
 
 @pytest.mark.slow
@@ -184,7 +200,7 @@ def test_two_devices_train_the_recipe_that_one_does(small_backbones):
     flags = (
         "--no-frozen",
         "--backbone",
-        small_backbones[1],
+        small_backbones[0],
         "--image-size",
         32,
         "--steps",

@@ -14,12 +14,11 @@ import pytest
 
 import dgcli as package
 from dgcli import open_run
-from dgcli.auto import search
 from dgcli.sweep.local import Local
 from tests.support.cli import dgcli, dgcli_process
 from tests.support.needs import ROOT
 from tests.support.plugins import install_package
-from tests.support.small_models import save_small_dinov2
+from tests.support.small_models import use_small_candidates
 from tests.support.sweeps import Inline
 from tests.support.toy import FROZEN, toy_dataset, toy_folder
 
@@ -41,7 +40,7 @@ def commands(name):
 @pytest.mark.slow
 def test_the_tutorial_leads_to_a_file_that_answers_without_dgcli_or_torch(monkeypatch):
     """As typed, but for fewer steps and a small backbone."""
-    monkeypatch.setattr(search, "BACKBONES", ((f"hf:{save_small_dinov2(Path('dinov2').absolute())}",),))
+    use_small_candidates(monkeypatch)
     monkeypatch.setattr(Local, "execute", lambda _, *arguments, **options: Inline().execute(*arguments, **options))
     toy_folder(Path("photos"), per_class=4, domains=2).joinpath("dim").rename("photos/river")
     toy_folder(Path("this-week"), per_class=4, domains=1, seed=1)
