@@ -30,7 +30,7 @@ RunTrial = Callable[[RunConfig, Splits, list[Averaging]], list[Tensor] | None]
 
 _CROPS = (1.0, 0.75, 0.6)
 """No tighter, since a new domain may show its objects larger than any source does."""
-_AUGMENTATIONS = ("flip", "rotate", "turn", "zoom", "light", "stain", "blur", "noise")
+_AUGMENTATIONS = ("flip", "rotate", "turn", "zoom", "light", "stain", "cast", "blur", "noise")
 _MILD_AUGMENTATIONS = ("light", "noise")
 """A label that these could change is one that a probe would read."""
 _WISE_FT = 0.3
@@ -188,7 +188,7 @@ class TuningStage:
         board = self.board
         config = self._configured(racer.settings)
         count = self._affordable(_LABEL_IMAGES, _PROBE_SHARE, racer.network)
-        names = [name for name in _AUGMENTATIONS if name != "stain" or self.probes.has_colour()]
+        names = [name for name in _AUGMENTATIONS if name not in ("stain", "cast") or self.probes.has_colour()]
         self.label_checks = self.probes.label_checks(config, count, names)
         board.budget.spent += (1 + len(self.label_checks)) * board.budget.of_images(count, racer.network.gmacs)
         if self.label_checks["flip"].keeps_label is None:

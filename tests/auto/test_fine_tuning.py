@@ -191,7 +191,7 @@ def test_where_no_probe_reads_the_label_a_trial_judges_the_augmentations(monkeyp
     train("--no-frozen", *BRIEF)
     tried = open_run().record["model_search"]["candidates"]
     augments = {candidate["settings"]["augment"] for candidate in tried if candidate["kind"] == "trial"}
-    assert augments == {"light+noise", "flip+rotate+zoom+light+stain+blur+noise"}
+    assert augments == {"light+noise", "flip+rotate+zoom+light+stain+cast+blur+noise"}
 
 
 @pytest.mark.slow
