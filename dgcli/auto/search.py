@@ -69,7 +69,7 @@ def _choose(board: Scoreboard, tuning: TuningStage | None) -> tuple[Candidate, s
 
     winner = tuning.race(first)
     if frozen is None:
-        return tuning.plan(winner), "no dearer network was clearly better"
+        return tuning.planner.plan(winner), "no dearer network was clearly better"
     frozen_error, tuned_error = board.errors(frozen, winner.score)
     figures = f"({1 - tuned_error:.1%} against {1 - frozen_error:.1%} frozen, on the images that both were scored on)"
     if winner.score.candidate.kind == "trial":
@@ -78,7 +78,7 @@ def _choose(board: Scoreboard, tuning: TuningStage | None) -> tuple[Candidate, s
         stays_frozen = not board.is_clearly_better(winner.score, than=frozen)
     if stays_frozen:
         return frozen_stage.choose(board, screened).candidate, f"fine-tuning did no better {figures}"
-    return tuning.plan(
+    return tuning.planner.plan(
         winner
     ), f"fine-tuning {'leads' if tuned_error < frozen_error else 'is close after a short trial'} {figures}"
 

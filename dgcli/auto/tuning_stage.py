@@ -1,81 +1,58 @@
 """The model search's fine-tuning candidates: probes frame and augment them, and short trials race them."""
 
-import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from dgcli.auto.budget import ESTIMATE_SHARE
 from dgcli.auto.candidates import FINE_TUNING, Tunable
 from dgcli.auto.patch_probes import PatchProbes
+from dgcli.auto.planner import (
+    FEWEST_STEPS,
+    LOADING_SECONDS,
+    TRIAL_SCORED_IMAGES,
+    WISE_FT,
+    Averaging,
+    Planner,
+    Racer,
+    schedule,
+)
 from dgcli.auto.scoreboard import TIED_ERROR, Score, Scoreboard
-from dgcli.auto.tunables import given_for_all_methods, tunables
-from dgcli.config.request import Request
-from dgcli.config.resolve import resolve
+from dgcli.auto.tunables import tunables
 from dgcli.config.run_config import AUTO, RunConfig
 from dgcli.core.log import say
-from dgcli.dataset.protocols import protocol_of
 from dgcli.dataset.splits import Splits
 from dgcli.models.backbones import identity_of
 from dgcli.models.hub import Unloadable
-from dgcli.runs.records import Candidate, LabelCheck
+from dgcli.runs.records import LabelCheck
 
-Averaging = tuple[float, int]
-"""Values of `wise_ft` and `views`."""
 RunTrial = Callable[[RunConfig, Splits, list[Averaging]], list[Tensor] | None]
 """Trains a config, and returns its logits for the validation images under each averaging, or None if it diverges."""
 
 _CROPS = (1.0, 0.75, 0.6)
 """No tighter, since a new domain may show its objects larger than any source does."""
-_AUGMENTATIONS = ("flip", "rotate", "turn", "zoom", "light", "stain", "cast", "blur", "noise")
+_AUGMENTATIONS = ("flip", "rotate", "turn", "zoom", "light", "stain", "blur", "noise")
 _MILD_AUGMENTATIONS = ("light", "noise")
 """A label that these could change is one that a probe would read."""
-_WISE_FT = 0.3
+_SAFE_AUGMENTATIONS = ("zoom", "light", "blur", "noise")
+"""Those that `safe_augmentation` allows."""
 
 # Shares of the whole budget.
 _PROBE_SHARE = 0.015
 _LARGE_PROBE_SHARE = 0.04
-_TRIAL_SHARE = 0.07
 _RACE_SHARE = 0.25
-_VIEWS_SHARE = 0.15
-_USUAL_TRAINING_SHARE = 0.45
-_LEAST_TRAINING_SHARE = 0.25
 
 _PROBE_IMAGES = 600
 _LABEL_IMAGES = 300
 _FEWEST_IMAGES = 60
 _IMAGES_PER_CLASS = 10
-_TRIAL_SCORED_IMAGES = 200
-_CALIBRATION_IMAGES = 1500
-_HEAD_IMAGES = 256
-_LOADING_SECONDS = 3
 _RACERS = 3
-
-_BATCH_SIZE = {"cuda": 32}
-_SMALL_BATCH_SIZE = 18
-_EPOCHS = 16
-_ENOUGH_STEPS = 300
-"""Training ends after `_EPOCHS`, or after this many steps if that is later, whatever time is left."""
-_FEWEST_STEPS = 20
-_FEWEST_TRAINING_IMAGES = 4000
-"""A larger network is tried only if there is time to train it on so many images, or for four epochs."""
-_VALIDATIONS = 3
-
-
-@dataclass(frozen=True)
-class Racer:
-    """A network, its recipe so far, and its latest score: a probe's, or a trial's."""
-
-    network: Tunable
-    settings: dict[str, Any]
-    score: Score
 
 
 class TuningStage:
-    """Chooses a fine-tuning recipe. Call `first_probe`, `race` and `plan`, in that order.
+    """Chooses a fine-tuning recipe. Call `first_probe` and then `race`, whose winner the `planner` gives its steps.
 
     Attributes:
         label_checks: What each augmentation did to the label, once `race` has run.
@@ -86,7 +63,8 @@ class TuningStage:
         self.run_trial = run_trial
         self.probes = PatchProbes(board)
         self.label_checks: dict[str, LabelCheck] = {}
-        self._given = given_for_all_methods(board.config)
+        self.planner = Planner(board)
+        self._given = self.planner.given
         self._untried = tunables(board.config)
 
     def first_probe(self) -> Racer | None:
@@ -112,15 +90,15 @@ class TuningStage:
         Each round leaves out another fold. It drops the networks that are clearly behind, and ends with the time.
         """
         board = self.board
-        shared = {"center_crop": first.settings["center_crop"], **self._augmentation(first)}
-        racers = [replace(racer, settings=racer.settings | shared) for racer in self._promising(first, shared)]
+        augment = self._augmentation(first)
+        racers = [replace(racer, settings=racer.settings | augment) for racer in self._promising(first)]
         if any(check.keeps_label is None for check in self.label_checks.values()):  # then only a trial can tell
             racers.insert(1, replace(first, settings=racers[0].settings | _augment(self.label_checks)))
         results: list[list[Score]] = [[] for _ in racers]
-        alive = [number for number, racer in enumerate(racers) if self._trial_steps(racer) >= _FEWEST_STEPS]
+        alive = [number for number, racer in enumerate(racers) if self.planner.trial_steps(racer) >= FEWEST_STEPS]
         deadline = board.budget.spent + _RACE_SHARE * board.budget.seconds
         for round_number, fold in enumerate(board.sample.folds_by_coverage()):
-            cost = sum(self._trial_seconds(racers[number]) for number in alive)
+            cost = sum(self.planner.trial_seconds(racers[number]) for number in alive)
             if round_number and (len(alive) < 2 or board.budget.spent + cost > deadline):
                 break
             for number in list(alive):
@@ -136,43 +114,23 @@ class TuningStage:
         winner = alive[0]
         return replace(racers[winner], settings=self._best_averaging(results[winner]), score=results[winner][0])
 
-    def plan(self, winner: Racer) -> Candidate:
-        """Returns the winner with the steps that the remaining time pays for."""
-        budget = self.board.budget
-        config = self._configured(winner.settings)
-        seconds = max(budget.left - self._scoring_seconds(winner, config.views), _LEAST_TRAINING_SHARE * budget.seconds)
-        if not config.targets and len(config.sources) > 1:
-            seconds /= 1 + ESTIMATE_SHARE
-        steps = max(min(int(seconds / self._step_seconds(winner)), self._enough_steps(config)), _FEWEST_STEPS)
-        settings = winner.settings | _schedule(self._given.get("steps", steps))
-        return winner.score.candidate.model_copy(update={"settings": settings})
-
-    def _configured(self, settings: dict[str, Any]) -> RunConfig:
-        """Returns the run with this recipe, and without all that the choice must not depend on."""
-        config = self.board.config
-        request = Request(dataset=config.request.dataset, algo="erm", seed=0, overrides=self._given)
-        request = replace(request, targets=config.request.targets, sources=config.request.sources)
-        return resolve(
-            request, config.dataset, preset=config.preset, precision=config.precision, preset_changes=settings
-        )
-
     def _probe(self, network: Tunable, settings: dict[str, Any], count: int) -> Racer | None:
         board = self.board
         if network.backbone in board.unloadable:
             return None
-        batch_size = self._batch_size(len(board.config.sources))
+        batch_size = self.planner.batch_size(len(board.config.sources))
         settings = FINE_TUNING | network.settings | {"center_crop": 1.0, "batch_size": batch_size} | settings
         if self._given.get("head_init") == "class-names":  # which takes the place of a probe, on the whole network
             settings |= {"linear_probe": False, "pooling": "backbone", "depth": 0}
         settings |= {name: value for name, value in self._given.items() if name in settings}
         try:
-            score = self.probes.score(self._configured(settings), count, settings)
+            score = self.probes.score(self.planner.configured(settings), count, settings)
         except Unloadable as error:
             if board.config.backbone != AUTO and not self._untried:
                 raise
             board.note_unloadable(network.backbone, error)
             return None
-        board.budget.spent += board.budget.of_images(count, network.gmacs) + _LOADING_SECONDS
+        board.budget.spent += board.budget.of_images(count, network.gmacs) + LOADING_SECONDS
         return Racer(network, settings, board.record(score))
 
     def _affordable(self, wanted: int, share: float, network: Tunable) -> int:
@@ -186,34 +144,35 @@ class TuningStage:
         if self._given.keys() & {"augment", "augmentation"} or not self._given.get("data_augmentation", True):
             return {}
         board = self.board
-        config = self._configured(racer.settings)
+        config = self.planner.configured(racer.settings)
         count = self._affordable(_LABEL_IMAGES, _PROBE_SHARE, racer.network)
-        names = [name for name in _AUGMENTATIONS if name not in ("stain", "cast") or self.probes.has_colour()]
+        names = [name for name in _AUGMENTATIONS if name != "stain" or self.probes.has_colour()]
+        if self._given.get("safe_augmentation"):
+            names = list(_SAFE_AUGMENTATIONS)
         self.label_checks = self.probes.label_checks(config, count, names)
         board.budget.spent += (1 + len(self.label_checks)) * board.budget.of_images(count, racer.network.gmacs)
-        if self.label_checks["flip"].keeps_label is None:
+        if self.label_checks["light"].keeps_label is None:
             say("  A probe cannot read the label, so it cannot tell which augmentations keep it.")
             return _augment(_MILD_AUGMENTATIONS)
         for verdict, keeps in (("keep", True), ("may change", False)):
             checks = {name: check for name, check in self.label_checks.items() if check.keeps_label == keeps}
             if checks:
                 figures = ", ".join(f"{name} {check.augmented:.0%}" for name, check in checks.items())
-                plain = self.label_checks["flip"].plain
+                plain = self.label_checks["light"].plain
                 say(f"  These {verdict} the label, going by a probe that scores {plain:.0%} without them: {figures}")
         return _augment([name for name in names if self.label_checks[name].keeps_label])
 
-    def _promising(self, first: Racer, shared: dict[str, Any]) -> list[Racer]:
+    def _promising(self, first: Racer) -> list[Racer]:
         """Returns the networks to race: those that cost what the first does, and larger ones that probe better."""
-        budget = self.board.budget
         racers = [first]
-        needed = min(_FEWEST_TRAINING_IMAGES, 4 * self.board.sample.source_images)
-        for network in self._untried:
-            if budget.images_within(_USUAL_TRAINING_SHARE, network.training_gmacs) < needed:
-                continue
+        for network in filter(self.planner.can_train, self._untried):
             is_larger = network.gmacs > 2 * first.network.gmacs
             count = min(self._affordable(_PROBE_IMAGES, _LARGE_PROBE_SHARE, network), first.score.candidate.images)
-            racer = self._probe(network, {"center_crop": shared["center_crop"]}, count)
-            if racer and (not is_larger or np.diff(self.board.errors(racer.score, first.score))[0] >= 0):
+            racer = self._probe(network, {"center_crop": first.settings["center_crop"]}, count)
+            if racer is None:
+                continue
+            its_error, first_error = self.board.errors(racer.score, first.score)
+            if not is_larger or its_error <= first_error:
                 racers.append(racer)
         leaders = sorted(racers[1:], key=lambda racer: -racer.score.accuracy)[: _RACERS - 1]
         return [first, *(racer for racer in racers[1:] if racer in leaders)]
@@ -221,12 +180,12 @@ class TuningStage:
     def _trial(self, racer: Racer, fold: int) -> list[Score]:
         """Returns a score for each averaging, the plain network's first. The list is empty if training diverged."""
         board = self.board
-        settings = racer.settings | _schedule(self._trial_steps(racer))
-        averagings = self._averagings(racer)
-        positions = np.flatnonzero(board.sample.folds == fold)[:_TRIAL_SCORED_IMAGES]
+        settings = racer.settings | schedule(self.planner.trial_steps(racer))
+        averagings = self.planner.averagings(racer)
+        positions = np.flatnonzero(board.sample.folds == fold)[:TRIAL_SCORED_IMAGES]
         splits = board.sample.splits_without(fold, positions, board.config.dataset)
-        of_trial = {"wise_ft": _WISE_FT, "batch_size": self._batch_size(len(splits.train))}
-        config = self._configured(settings | of_trial).with_values(_schedule(settings["steps"]))
+        of_trial = {"wise_ft": WISE_FT, "batch_size": self.planner.batch_size(len(splits.train))}
+        config = self.planner.configured(settings | of_trial).with_values(schedule(settings["steps"]))
 
         def compute() -> list[Score]:
             all_logits = self.run_trial(config, splits, averagings) or []
@@ -237,27 +196,13 @@ class TuningStage:
                 scores.append(board.score(known, positions, backbone=config.backbone, kind="trial", settings=recipe))
             return scores
 
-        board.budget.spent += self._trial_seconds(racer)
+        board.budget.spent += self.planner.trial_seconds(racer)
         recipe = [identity_of(config.backbone), config.settings, config.hparams, config.code]
         say(f"  Fine-tuning {config.backbone} without {board.sample.fold_names[fold]}, with augment={config.augment}")
         scores = board.measure(["trial", board.sample.sources_digest, recipe, fold, averagings], list[Score], compute)
         if not scores:
             say("  It diverged.")
         return [board.record(score) for score in scores]
-
-    def _averagings(self, racer: Racer) -> list[Averaging]:
-        """Returns what to score a trial with: the network as it is, then with views, then with WiSE-FT."""
-        augment = self._given.get("augment", racer.settings.get("augment", "")).split("+")
-        views = 2 if "flip" in augment else 1
-        if "flip" in augment and {"turn", "rotate"}.intersection(augment):
-            views = 4
-        allowance = self._scoring_seconds(racer, 1) + _VIEWS_SHARE * self.board.budget.seconds
-        while views > 1 and self._scoring_seconds(racer, views) > allowance:
-            views //= 2
-        plain = (self._given.get("wise_ft", 0.0), self._given.get("views", 1))
-        with_views = (plain[0], self._given.get("views", views))
-        with_wise_ft = (self._given.get("wise_ft", _WISE_FT), plain[1])
-        return list(dict.fromkeys([plain, with_views, with_wise_ft]))
 
     def _best_averaging(self, scores: list[Score]) -> dict[str, Any]:
         """Returns the recipe with its averaging. Views that keep the label rarely harm, but WiSE-FT often does."""
@@ -272,54 +217,11 @@ class TuningStage:
                 settings["wise_ft"] = tried["wise_ft"]
         return settings
 
-    def _batch_size(self, sources: int) -> int:
-        """Returns an even number of images from each source, which together make a small batch."""
-        config = self.board.config
-        total = _BATCH_SIZE.get(self.board.device.type, _SMALL_BATCH_SIZE)
-        if not protocol_of(config.dataset).batch_per_source:
-            return 4 * (total // 4)
-        return 2 * max(1, round(total / sources / 2))
-
-    def _step_seconds(self, racer: Racer) -> float:
-        return self.board.budget.of_step(
-            _images_per_step(self._configured(racer.settings)), racer.network.training_gmacs
-        )
-
-    def _enough_steps(self, config: RunConfig) -> int:
-        images = _EPOCHS * (1 - config.holdout_fraction) * self.board.sample.source_images
-        return self._given.get("steps", max(_ENOUGH_STEPS, math.ceil(images / _images_per_step(config))))
-
-    def _trial_steps(self, racer: Racer) -> int:
-        affordable = int(_TRIAL_SHARE * self.board.budget.seconds / self._step_seconds(racer))
-        return min(affordable, self._enough_steps(self._configured(racer.settings)) // 4)
-
-    def _trial_seconds(self, racer: Racer) -> float:
-        scored = _HEAD_IMAGES + _TRIAL_SCORED_IMAGES * sum(views for _, views in self._averagings(racer))
-        training = self._trial_steps(racer) * self._step_seconds(racer)
-        return training + self.board.budget.of_images(scored, racer.network.gmacs) + _LOADING_SECONDS
-
-    def _scoring_seconds(self, racer: Racer, views: int) -> float:
-        """Returns what the final run spends beside its steps: on its head, validation, calibration and the target."""
-        sample = self.board.sample
-        validation = self.board.config.holdout_fraction * sample.source_images
-        calibration = min(validation, _CALIBRATION_IMAGES) + min(sample.source_images - validation, _CALIBRATION_IMAGES)
-        at_the_end = validation + calibration + sample.expected_target_images
-        images = _HEAD_IMAGES + _VALIDATIONS * validation + views * at_the_end
-        return self.board.budget.of_images(images, racer.network.gmacs)
-
 
 def _augment(names: Collection[str]) -> dict[str, str]:
     """Returns the setting for these augmentations. A rotation by any angle includes the quarter turns."""
     kept = [name for name in names if name != "turn" or "rotate" not in names]
     return {"augment": "+".join(kept) or "none"}
-
-
-def _images_per_step(config: RunConfig) -> int:
-    return config.images_per_domain * (config.groups_per_step or len(config.sources))
-
-
-def _schedule(steps: int) -> dict[str, int]:
-    return {"steps": steps, "warmup_steps": steps // 10, "eval_every": math.ceil(steps / (_VALIDATIONS - 1))}
 
 
 def _pooled(board: Scoreboard, earlier: list[Score], latest: list[Score]) -> list[Score]:

@@ -6,6 +6,7 @@ from typing import Any
 from dgcli.algorithms.base import Algorithm
 from dgcli.config.names import SettingNames
 from dgcli.config.run_config import AUTO, EXECUTION_SETTINGS
+from dgcli.models.backbone_names import MNIST, TINY
 
 
 def implied_by_request(
@@ -18,7 +19,8 @@ def implied_by_request(
     # Someone who names a backbone wants its features, unless they also offer time to tune it.
     names_backbone = given.get("backbone", AUTO) != AUTO and "minutes" not in given
     sets_head = "head_init" in given or "prompts" in given or any("head_init" in method.defaults for method in methods)
-    has_no_search = not given.get("model_search", True) or not given.get("pretrained", True)
-    if "frozen" in kinds or names_backbone or sets_head or has_no_search:
+    is_pretrained = given.get("pretrained", True) and given.get("backbone") not in (TINY, MNIST)
+    can_search = is_pretrained and given.get("model_search", True)
+    if "frozen" in kinds or names_backbone or sets_head or not can_search:
         return True
     return None

@@ -27,8 +27,6 @@ _EXPOSURE = 0.12
 _STAIN_GAIN = 0.3
 _STAIN_MIXING = 0.15
 _WHITE_BALANCE = 0.12
-_CAST = 0.8
-"""The logarithm of the most by which one channel is dimmed against another."""
 _SHARPEN = 0.5
 _BLUR_WIDTH = 0.05
 """As a share of the image's side."""
@@ -61,9 +59,6 @@ def augment_batch(images: Tensor, names: Collection[str], size: int, draws: Shar
     images = _move(images, names, size, draws)
     if "light" in names or "stain" in names:
         images = _mix_densities(images, names, draws)
-    if "cast" in names:
-        logarithms = draws.uniform(0, _CAST, 3, 1, 1) * (draws.uniform(0, 1, 1, 1, 1) < 0.5)
-        images = images.mul_((logarithms - logarithms.amax(1, keepdim=True)).exp())
     if "colour" in names:
         apply_colours = recolour_each if images.device.type == "cpu" else recolour
         images = apply_colours(images, draw_colours(draws.rng, draws.count)[draws.rows])

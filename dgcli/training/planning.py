@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from dgcli.auto.planner import Averaging
 from dgcli.auto.search import search_models
-from dgcli.auto.tuning_stage import Averaging
 from dgcli.config.resolve import resolve
 from dgcli.config.run_config import RunConfig
 from dgcli.core.progress import progress

@@ -191,7 +191,7 @@ def test_where_no_probe_reads_the_label_a_trial_judges_the_augmentations(monkeyp
     train("--no-frozen", *BRIEF)
     tried = open_run().record["model_search"]["candidates"]
     augments = {candidate["settings"]["augment"] for candidate in tried if candidate["kind"] == "trial"}
-    assert augments == {"light+noise", "flip+rotate+zoom+light+stain+cast+blur+noise"}
+    assert augments == {"light+noise", "flip+rotate+zoom+light+stain+blur+noise"}
 
 
 @pytest.mark.slow
@@ -222,6 +222,7 @@ def test_more_minutes_plan_more_steps_and_flags_are_kept(monkeypatch):
         return planning.planned_trainer(config, torch.device("cpu"), 1, None).config
 
     assert planned(minutes=0.1).steps < planned(minutes=0.4).steps < planned(minutes=5).steps
+    assert "flip" not in planned(overrides={"safe_augmentation": True}).augment
     fixed = planned(steps=7, augment="blur", overrides={"lr": 0.5, "center_crop": 0.8})
     assert (fixed.steps, fixed.augment, fixed.hparams["lr"], fixed.center_crop) == (7, "blur", 0.5, 0.8)
 
@@ -252,6 +253,7 @@ def test_a_model_to_deploy_gets_an_estimate_for_a_new_source():
         ({"algo": "zero-shot"}, True),
         ({"backbone": "resnet18"}, True),
         ({"backbone": "resnet18", "minutes": 5}, None),
+        ({"backbone": "tiny-cnn", "minutes": 5}, True),
     ],
 )
 def test_what_a_request_leaves_to_the_search(flags, frozen):

@@ -49,10 +49,10 @@ def test_flips_and_turns_give_the_eight_symmetries_exactly():
     assert len(nearest.unique()) == 8
 
 
-def test_only_stain_and_cast_give_a_grey_image_a_colour():
+def test_only_stain_gives_a_grey_image_a_colour():
     grey = IMAGES[:, :1].repeat(1, 3, 1, 1)
     assert augmented(["rotate", "zoom", "light", "blur", "noise"], grey).std(1).max() < 1e-5
-    assert all(augmented([name], grey).std(1).mean() > 0.02 for name in ("stain", "cast"))
+    assert augmented(["stain"], grey).std(1).mean() > 0.02
 
 
 def test_training_and_evaluation_see_the_same_central_crop():
