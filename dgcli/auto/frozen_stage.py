@@ -152,6 +152,8 @@ def _name_directions(board: Scoreboard, extractor: FeatureExtractor) -> Tensor |
     can_read = config.pretrained and any(map(has_text_tower, part_specs(extractor.spec)))
     is_required = config.head_init == "class-names"
     is_wanted = is_required or (config.head_init == AUTO and (bool(config.prompts) or are_words(classes)))
+    if config.prompts and config.backbone != AUTO and not can_read:
+        board.warnings.append(f"prompts has no effect, since {config.backbone} has no pretrained text tower.")
     if not (can_read and is_wanted):
         return None
     try:

@@ -70,10 +70,10 @@ def test_learns_with_its_defaults_and_reloads_to_the_same_predictions(algo, toy,
     live = {}
     score_parts = results.score_parts
 
-    def note_live_logits(network, inputs, dataset, parts):
-        live["logits"] = network.eval()(inputs.load(parts["mid"][:6])).detach()
+    def note_live_logits(model, inputs, dataset, parts):
+        live["logits"] = model.network.eval()(inputs.load(parts["mid"][:6])).detach()
         live["inputs"] = inputs.load(parts["mid"][:6])
-        return score_parts(network, inputs, dataset, parts)
+        return score_parts(model, inputs, dataset, parts)
 
     monkeypatch.setattr(results, "score_parts", note_live_logits)
     result = train(request_for(algo, toy, 60, eval_every=20), out=Path("run"), device="cpu")

@@ -180,3 +180,8 @@ def test_a_run_begun_under_laptop_resumes_under_it(monkeypatch):
         run = train("--backbone", "tiny-cnn").json["run"]
     Path(run, "result.json").unlink()
     assert [train("--backbone", "tiny-cnn").json[key] for key in ("run", "preset")] == [run, "laptop"]
+
+
+def test_prompts_for_a_backbone_that_cannot_read_are_not_ignored_in_silence(small_backbones):
+    toy_dataset(per_class=5)
+    assert "prompts has no effect" in train("--backbone", small_backbones[1], "--set", "prompts=a {} cell").err

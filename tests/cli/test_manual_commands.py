@@ -68,8 +68,9 @@ def write_the_readers_files():
     shutil.copy(images[0], "bird.jpg")
     write("captions.csv", "path,caption", *(f"{image.relative_to(photos).as_posix()},a square" for image in images))
     write("scans.csv", "path,label,domain", *(f"{image},{image.parts[2]},{image.parts[1]}" for image in images))
-    for copy in ("mnt/scans", "PACS/kfold", "domainnet"):
+    for copy in ("mnt/scans", "PACS/kfold", "domainnet", "blood"):
         shutil.copytree(photos, copy)
+    Path("blood/dim").rename("blood/bccd")
     rows = [(image.relative_to(photos).as_posix(), list(COLOURS).index(image.parts[2])) for image in images]
     book = openpyxl.Workbook()
     for row in [("path", "label"), *rows]:
