@@ -26,7 +26,6 @@ from dgcli.data.transforms import Preprocessing
 from dgcli.dataset.images import open_rgb
 from dgcli.models.backbones import identity_of, load_backbone
 from dgcli.models.backbones.base import Backbone
-from dgcli.models.backbones.patch_pooling import PatchPooling
 from dgcli.models.network import reshaped
 from dgcli.runs.records import LabelCheck
 
@@ -130,9 +129,7 @@ class PatchProbes:
     def _backbone(self, config: RunConfig) -> Backbone:
         key = (config.backbone, config.image_size, config.depth)
         if self._loaded is None or self._loaded[0] != key:
-            backbone = PatchPooling(
-                reshaped(load_backbone(config.backbone, config.image_size), config.depth, "backbone")
-            )
+            backbone = reshaped(load_backbone(config.backbone, config.image_size), config.depth, "patches")
             device = self.board.device
             self._loaded = key, backbone.eval().to(memory_format=memory_format(device)).to(device)
         return self._loaded[1]

@@ -78,9 +78,8 @@ def _choose(board: Scoreboard, tuning: TuningStage | None) -> tuple[Candidate, s
         stays_frozen = not board.is_clearly_better(winner.score, than=frozen)
     if stays_frozen:
         return frozen_stage.choose(board, screened).candidate, f"fine-tuning did no better {figures}"
-    return tuning.planner.plan(
-        winner
-    ), f"fine-tuning {'leads' if tuned_error < frozen_error else 'is close after a short trial'} {figures}"
+    standing = "leads" if tuned_error < frozen_error else "is close after a short trial"
+    return tuning.planner.plan(winner), f"fine-tuning {standing} {figures}"
 
 
 def _suffices(board: Scoreboard, frozen: Score, probe: Score) -> bool:

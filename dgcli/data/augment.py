@@ -128,9 +128,13 @@ def finish(cropped: Tensor, draws: TransformDraws, preprocessing: Preprocessing)
     """Recolours and normalises cropped N × 3 × S × S values of 0 to 255, which gives the backbone's input."""
     images = to_unit_range(cropped)
     if draws.colours is not None:
-        apply_colours = recolour_each if images.device.type == "cpu" else recolour
         apply_colours(images, draws.colours)
     return normalize(images, preprocessing)
+
+
+def apply_colours(images: Tensor, colours: Colours) -> Tensor:
+    """Recolours in place, in the way that is faster on the images' device."""
+    return recolour_each(images, colours) if images.device.type == "cpu" else recolour(images, colours)
 
 
 def to_unit_range(images: Tensor) -> Tensor:

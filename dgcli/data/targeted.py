@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dgcli.data.augment import recolour, recolour_each, upload
+from dgcli.data.augment import apply_colours, upload
 from dgcli.data.transforms import draw_colours
 
 _ZOOM = 0.5
@@ -60,7 +60,6 @@ def augment_batch(images: Tensor, names: Collection[str], size: int, draws: Shar
     if "light" in names or "stain" in names:
         images = _mix_densities(images, names, draws)
     if "colour" in names:
-        apply_colours = recolour_each if images.device.type == "cpu" else recolour
         images = apply_colours(images, draw_colours(draws.rng, draws.count)[draws.rows])
     if "randaugment" in names:
         images = _randaugment(images, draws)
@@ -124,7 +123,6 @@ def _box_blur(images: Tensor) -> Tensor:
     size = images.shape[2]
     radius = max(1, round(_BLUR_WIDTH * size / 2))
     padded = F.pad(images, (radius,) * 4, mode="replicate")
-    # Sums of shifted copies are several times as fast as pooling on a CPU.
     width = 2 * radius + 1
     across = padded[:, :, :, :size].clone()
     for start in range(1, width):

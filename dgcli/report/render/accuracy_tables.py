@@ -162,7 +162,8 @@ def _model_search_notes(rows: Sequence[Row]) -> Iterator[str]:
     for same_choice in grouped(searched, lambda entry: entry.searched_backbone):
         targets = unique(target for entry in same_choice for target in entry.targets)
         methods = unique(entry.setup.method_label for entry in same_choice)
-        is_shared = all(entry in same_choice for entry in searched if entry.targets[:1] and entry.targets[0] in targets)
+        choices = {entry.searched_backbone for entry in searched if entry.targets and entry.targets[0] in targets}
+        is_shared = len(choices) <= 1
         only = "" if is_shared else f", under {', '.join(methods)} only"
         yield f"The model search chose {same_choice[0].searched_backbone} for {', '.join(targets)}{only}."
 
