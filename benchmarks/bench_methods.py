@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.baseline import full_rationale_loss
 from benchmarks.pacs_like import pacs_like
 from benchmarks.rows import Row
-from benchmarks.timing import DEVICES, seconds, step_seconds, untrained
+from benchmarks.timing import DEVICE, seconds, step_seconds, untrained
 from dgcli.algorithms.base import Batch
 from dgcli.algorithms.draws import Draws
 from dgcli.algorithms.learner import Learner
@@ -83,11 +83,10 @@ def checkpoint_row(dataset):
 def measure():
     dataset = pacs_like(140, captions=True)
     yield checkpoint_row(dataset)
-    for device in DEVICES:
-        erm_step = step_seconds(untrained("erm", dataset, "resnet50", device), dataset, device)
-        for classes in (7, 200, 345):
-            yield from ridg_rows(classes, erm_step, device)
-    if "cuda" in DEVICES:
+    erm_step = step_seconds(untrained("erm", dataset, "resnet50", DEVICE), dataset, DEVICE)
+    for classes in (7, 200, 345):
+        yield from ridg_rows(classes, erm_step, DEVICE)
+    if DEVICE == "cuda":
         requests = (
             untrained("erm", dataset, "resnet50", "cuda", image_size=448),
             untrained("gvrt", dataset, "resnet50", "cuda", image_size=448, text_encoder="ste"),

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from benchmarks.rows import Row
+from benchmarks.timing import DEVICE
 from builders.styles import weights
 from builders.styles.models import LABELS, Style
 from builders.styles.strokes.painter import Painter
@@ -75,14 +76,13 @@ def strokes(device, photos):
 
 def measure(size=(496, 368)):
     """The sides are multiples of 16, so that the plain loop needs no padding."""
-    counts = {"cpu": 2 * usable_cores(), **({"cuda": 60} if torch.cuda.is_available() else {})}
+    device = torch.device(DEVICE)
+    photos = [birds.picture(seed, size) for seed in range(60 if DEVICE == "cuda" else 2 * usable_cores())]
     threads = torch.get_num_threads()
     torch.set_num_threads(usable_cores())
     try:
-        for device, count in counts.items():
-            photos = [birds.picture(seed, size) for seed in range(count)]
-            yield strokes(torch.device(device), photos)
-            for model, network in networks().items():
-                yield compare(model, network, torch.device(device), photos)
+        yield strokes(device, photos)
+        for model, network in networks().items():
+            yield compare(model, network, device, photos)
     finally:
         torch.set_num_threads(threads)

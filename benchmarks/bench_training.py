@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.pacs_like import pacs_like
 from benchmarks.rows import Row
-from benchmarks.timing import DEVICES, step_seconds, untrained
+from benchmarks.timing import DEVICE, step_seconds, untrained
 from dgcli.core.devices import fastest_precision
 from dgcli.doctor.speed import IMAGES_PER_STEP, plain_seconds, run_seconds
 
@@ -35,7 +35,7 @@ def compare(architecture, steps, device):
 
 
 def measure():
-    yield from compare("resnet18", 8, "cpu")
-    if "cuda" in DEVICES:
-        yield from compare("resnet18", 600, "cuda")
+    if DEVICE == "cuda":
         yield from compare("resnet50", 400, "cuda")
+    else:
+        yield from compare("resnet18", 8, "cpu")

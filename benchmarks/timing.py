@@ -9,7 +9,8 @@ from dgcli.doctor.speed import seconds as seconds
 from dgcli.doctor.speed import step_seconds as step_seconds
 from dgcli.doctor.speed import untrained as untrained
 
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+"""What the benchmarks measure. An empty CUDA_VISIBLE_DEVICES gives the CPU's figures on any machine."""
 
 
 def process_seconds(command):
