@@ -27,6 +27,7 @@ from dgcli.models.layers import heights, tune_last_blocks
 from dgcli.models.model import Model
 from dgcli.models.network import Adapter, Architecture, Network, make_featurizer
 from dgcli.models.tensors import digest_weights
+from dgcli.models.winograd import use_winograd
 from dgcli.runs.records import ModelSearch
 
 _STANDARDIZING_SAMPLE = 20_000
@@ -178,3 +179,5 @@ def _prepare_for_fine_tuning(backbone: Backbone, network: Network, config: RunCo
         backbone.checkpoint_activations()
     if config.compile:
         backbone.compile()
+    else:
+        use_winograd(backbone)
