@@ -11,6 +11,7 @@ from dgcli.auto.tunables import given_for_all_methods
 from dgcli.config.request import Request
 from dgcli.config.resolve import resolve
 from dgcli.config.run_config import RunConfig
+from dgcli.core.sample_sizes import CALIBRATION_IMAGES, HEAD_IMAGES
 from dgcli.dataset.protocols import protocol_of
 from dgcli.runs.records import Candidate
 
@@ -36,8 +37,6 @@ _ENOUGH_STEPS = 300
 _FEWEST_TRAINING_IMAGES = 4000
 _FEWEST_EPOCHS = 4
 _VALIDATIONS = 3
-_CALIBRATION_IMAGES = 1500
-_HEAD_IMAGES = 256
 
 
 @dataclass(frozen=True)
@@ -121,7 +120,7 @@ class Planner:
         return min(affordable, self._enough_steps(self.configured(racer.settings)) // 4)
 
     def trial_seconds(self, racer: Racer) -> float:
-        scored = _HEAD_IMAGES + TRIAL_SCORED_IMAGES * sum(views for _, views in self.averagings(racer))
+        scored = HEAD_IMAGES + TRIAL_SCORED_IMAGES * sum(views for _, views in self.averagings(racer))
         training = self.trial_steps(racer) * self._step_seconds(racer)
         return training + self.board.budget.of_images(scored, racer.network.gmacs) + LOADING_SECONDS
 
@@ -129,9 +128,9 @@ class Planner:
         """Returns what the final run spends beside its steps: on its head, validation, calibration and the target."""
         sample = self.board.sample
         validation = self.board.config.holdout_fraction * sample.source_images
-        calibration = min(validation, _CALIBRATION_IMAGES) + min(sample.source_images - validation, _CALIBRATION_IMAGES)
+        calibration = min(validation, CALIBRATION_IMAGES) + min(sample.source_images - validation, CALIBRATION_IMAGES)
         at_the_end = validation + calibration + sample.expected_target_images
-        images = _HEAD_IMAGES + _VALIDATIONS * validation + views * at_the_end
+        images = HEAD_IMAGES + _VALIDATIONS * validation + views * at_the_end
         return self.board.budget.of_images(images, racer.network.gmacs)
 
 

@@ -112,7 +112,7 @@ class RunConfig:
     tuned_blocks: int = hparam(
         0, "Fine-tune only the backbone's last so many blocks or stages; 0 tunes all of it.", only="fine-tuning"
     )
-    depth: int = hparam(0, "Keep only a transformer's first so many blocks; 0 keeps all.", only="fine-tuning")
+    depth: int = hparam(0, "Keep only the first so many blocks of an hf: transformer; 0 keeps all.", only="fine-tuning")
     pooling: Literal["backbone", "patches"] = hparam(
         "backbone",
         "The features: the backbone's own, or with patches, also a plain and a centre-weighted mean of its patches.",

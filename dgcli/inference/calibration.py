@@ -11,6 +11,7 @@ from dgcli.core.documents import Format
 from dgcli.core.errors import UserError
 from dgcli.core.log import say, warn
 from dgcli.core.progress import progress
+from dgcli.core.sample_sizes import CALIBRATION_IMAGES
 from dgcli.data.loader import Inputs
 from dgcli.data.neighbours import centred, nearest
 from dgcli.dataset.manifest import Dataset
@@ -27,7 +28,6 @@ from dgcli.runs.folder import RunFolder
 CALIBRATION_FORMAT = Format("dgcli-calibration", 1, "Delete it, and it is made again from the run's dataset.")
 ABSTAIN_RATE = 0.05
 
-_MAX_IMAGES = 1500
 _NEIGHBOURS = 3
 _RARE = 0.25
 """A class is rare if it has less than this share of the commonest class's answers."""
@@ -176,5 +176,5 @@ def _outlier_scores(features: Tensor, centre: Tensor, training: Tensor) -> Tenso
 
 def _subsample(parts: Parts) -> np.ndarray:
     rows = joined(parts)
-    positions = np.linspace(0, len(rows) - 1, min(len(rows), _MAX_IMAGES))
+    positions = np.linspace(0, len(rows) - 1, min(len(rows), CALIBRATION_IMAGES))
     return rows[positions.round().astype(int)]

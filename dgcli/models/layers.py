@@ -21,8 +21,13 @@ def transformer_blocks(backbone: Backbone) -> nn.ModuleList | nn.Sequential | No
 def keep_first_blocks(backbone: Backbone, depth: int) -> None:
     """Removes a transformer's blocks after the first `depth`. Its final norm and pooling stay."""
     blocks = transformer_blocks(backbone)
-    if blocks is None:
-        raise UserError(f"depth needs a vision transformer, which {backbone.spec.name} is not. Use --set depth=0.")
+    # Only then can a saved model be built again without the blocks that it lacks.
+    declared = getattr(backbone.body.config, "num_hidden_layers", 0) if backbone.spec.library == "transformers" else 0
+    if blocks is None or len(blocks) != declared:
+        raise UserError(
+            f"depth needs a vision transformer from transformers, such as hf:facebook/dinov2-small, which "
+            f"{backbone.spec.name} is not. Use --set depth=0."
+        )
     if depth > len(blocks):
         raise UserError(f"{backbone.spec.name} has {len(blocks)} blocks, so depth cannot be {depth}. Lower it.")
     del blocks[depth:]

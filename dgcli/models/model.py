@@ -163,7 +163,7 @@ class Model(nn.Module):
         try:
             metadata = description["card"]
             spec = _parse(BackboneSpec, metadata["backbone"])
-            with SizeGuard.fitting(weights, metadata["architecture"].get("depth", 0)):
+            with SizeGuard.fitting(weights):
                 network = _empty_network(metadata, spec, weights)
             network.load_state_dict(weights)
             model = cls(
@@ -198,7 +198,7 @@ def _empty_network(metadata: dict[str, Any], spec: BackboneSpec, weight_names: I
     stored_names = [name.removeprefix(prefix) for name in weight_names if name.startswith(prefix)]
     members = []
     for _ in range(architecture.members):
-        backbone = None if architecture.frozen else rebuild_backbone(spec)
+        backbone = None if architecture.frozen else rebuild_backbone(spec, architecture.depth)
         members.append(make_featurizer(architecture, backbone, stored_names))
     featurizer = members[0] if len(members) == 1 else Ensemble(members, architecture.unit_features)
     network = Network(featurizer, architecture)

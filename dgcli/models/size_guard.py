@@ -20,8 +20,6 @@ _SPARE_NUMBERS = 64_000_000
 _SPARE_TENSORS = 1000
 _NUMBERS_FACTOR = 3
 _TENSORS_FACTOR = 10
-_MOST_BLOCKS = 24
-"""With `_NUMBERS_FACTOR`, this admits the deepest published transformers."""
 
 _FROM_SHAPE = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn}
 _FROM_LENGTH = {torch.arange, torch.linspace}
@@ -46,10 +44,8 @@ class SizeGuard(TorchFunctionMode):
         self._numbers = 0
 
     @classmethod
-    def fitting(cls, weights: Weights, depth: int = 0) -> Self:
-        """Returns the guard for these weights. A network that was cut to `depth` blocks is first built whole."""
-        factor = math.ceil(_MOST_BLOCKS / depth) if depth > 0 else 1
-        return cls(tensors=factor * len(weights), numbers=factor * sum(tensor.numel() for tensor in weights.values()))
+    def fitting(cls, weights: Weights) -> Self:
+        return cls(tensors=len(weights), numbers=sum(tensor.numel() for tensor in weights.values()))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from dgcli.auto.budget import DEFAULT_MINUTES
 from dgcli.core.errors import UserError
 from dgcli.core.messages import first_few
+from dgcli.core.sample_sizes import CALIBRATION_IMAGES
 from dgcli.data.image_cache import cached_image_size
 from dgcli.models.backbone_sizes import backbone_size
 from dgcli.runs.folder import RunFolder
@@ -28,7 +29,6 @@ _RUNS_READ_PER_ROW = 3
 _RECORD_BYTES = 30_000
 _ADAPTER_BYTES = 1_000_000
 _SEARCHED_MODEL_BYTES = 90_000_000
-_CALIBRATION_IMAGES = 1500
 _MODELS_IN_A_CHECKPOINT = 4  # the weights, the best weights, and Adam's two moments
 
 _ASSUMED_AT_ONCE = 32
@@ -117,7 +117,7 @@ def estimate(outcome: Outcome, *, gpu: bool, cores: int, at_once: int | None) ->
             steps = len(jobs) * values["steps"]
             seconds = [steps * step + gmacs / rate for step, rate in zip(_STEP_SECONDS, training_rates, strict=True)]
             weight_bytes = _ADAPTER_BYTES if config.frozen else round(4 * size.parameters)
-            model_bytes = weight_bytes + 2 * _CALIBRATION_IMAGES * size.features
+            model_bytes = weight_bytes + 2 * CALIBRATION_IMAGES * size.features
             basis.append(_GPU_RATES if gpu else _CPU_RATES)
         else:
             rows[row] = None

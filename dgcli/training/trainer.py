@@ -17,6 +17,7 @@ from dgcli.config.run_config import RunConfig
 from dgcli.core.devices import seed_torch
 from dgcli.core.errors import UserError
 from dgcli.core.log import say
+from dgcli.core.sample_sizes import HEAD_IMAGES
 from dgcli.core.seeds import seed_hash, seeded_rng
 from dgcli.data.augment import upload
 from dgcli.data.sampling import steps_per_epoch
@@ -35,8 +36,7 @@ from dgcli.training.schedule import learning_rate_factor
 from dgcli.training.splitting import find_near_copies, split_dataset
 from dgcli.training.validation import Validator
 
-_PROBE_IMAGES = 256
-_PROBE_IMAGES_PER_CLASS = 8
+_HEAD_IMAGES_PER_CLASS = 8
 _SECOND_PASS_WARNING = (
     "The second pass trained on the validation images. The validation accuracy is the first pass's, and confidences "
     "and abstentions, which are fitted on those images, will be too sure."
@@ -119,7 +119,7 @@ class Trainer:
             parameters = [*network.featurizer.parameters(), *network.classifier.parameters()]
             self.learner.optimization.add_l2_sp(parameters, l2_sp)
         if config.linear_probe:
-            images = max(_PROBE_IMAGES, _PROBE_IMAGES_PER_CLASS * len(config.dataset.classes))
+            images = max(HEAD_IMAGES, _HEAD_IMAGES_PER_CLASS * len(config.dataset.classes))
             steps = range(min(math.ceil(images / self.batches.size), config.steps))
             initial_model.probe_head(network, self.batches.iterate(steps), config.is_balanced)
         if config.is_balanced:

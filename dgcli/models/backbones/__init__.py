@@ -62,9 +62,14 @@ def load_backbone(name: str, image_size: int, *, pretrained: bool = True) -> Bac
     return backbone
 
 
-def rebuild_backbone(spec: BackboneSpec) -> Backbone:
-    """Builds the network that a saved model describes, offline and with untrained weights."""
+def rebuild_backbone(spec: BackboneSpec, depth: int = 0) -> Backbone:
+    """Builds the network that a saved model describes, offline and with untrained weights.
+
+    With a `depth`, it builds only so many of a transformer's blocks.
+    """
     check_declared_sizes(spec.config)
+    if depth:
+        return _library_module("transformers").rebuild(spec, depth)
     if spec.library == joined.LIBRARY:
         return joined.JoinedBackbone(spec.name, [rebuild_backbone(part) for part in joined.part_specs(spec)])
     return _library_module(spec.library).rebuild(spec)

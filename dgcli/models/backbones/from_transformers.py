@@ -204,8 +204,10 @@ def _is_optional(key: str) -> bool:
 
 
 @quiet_transformers()
-def rebuild(spec: BackboneSpec) -> Backbone:
+def rebuild(spec: BackboneSpec, depth: int = 0) -> Backbone:
     config = transformers.AutoConfig.for_model(**_without_code_keys(spec.config["model"]))
+    if depth:
+        config.num_hidden_layers = min(depth, config.num_hidden_layers)
     return TransformersBackbone(spec, transformers.AutoModel.from_config(config, trust_remote_code=False).float())
 
 
