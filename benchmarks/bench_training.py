@@ -21,7 +21,7 @@ def compare(architecture, steps, device):
         ours = run_seconds(request, device).run
         work = f"ERM run, {architecture}, {steps} steps, {device}, {precision}"
         rates = (f"{images / taken:.1f} images/s" for taken in (ours, plain))
-        yield Row(work, *rates, f"{plain / ours:.1f}×", "1.8×" if device == "cpu" else "5×")
+        yield Row(work, *rates, f"{plain / ours:.1f}×", "3×" if device == "cpu" else "5×")
         if device == "cuda":
             resident = 96 / step_seconds(request, dataset, device)
             share = f"{images / ours / resident:.0%}"

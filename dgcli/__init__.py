@@ -20,7 +20,8 @@ _MODULES = {
     "predict": "dgcli.inference.predict",
     "load": "dgcli.inference.predict",
     "compare": "dgcli.inference.compare",
-    "export": "dgcli.inference.export",
+    "adapt": "dgcli.adaptation.adapt",
+    "export": "dgcli.exporting.export",
     "audit_dataset": "dgcli.audit.audit",
     "explain_run": "dgcli.explain.explain",
     "score_sentences": "dgcli.scoring.metrics",
@@ -36,14 +37,15 @@ __all__ = [*_MODULES]
 if TYPE_CHECKING:
     from builders.options import Options as Options
     from builders.prepare import prepare as prepare
+    from dgcli.adaptation.adapt import adapt as adapt
     from dgcli.audit.audit import audit_dataset as audit_dataset
     from dgcli.config.request import Request as Request
     from dgcli.core.errors import DgcliError as DgcliError
     from dgcli.core.errors import UserError as UserError
     from dgcli.explain.explain import explain_run as explain_run
+    from dgcli.exporting.export import export as export
     from dgcli.inference.compare import compare as compare
     from dgcli.inference.evaluate import evaluate as evaluate
-    from dgcli.inference.export import export as export
     from dgcli.inference.predict import load as load
     from dgcli.inference.predict import predict as predict
     from dgcli.report.analysis.tables import build_report as build_report

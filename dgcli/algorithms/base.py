@@ -44,6 +44,8 @@ class Needs:
     texts: bool = False
     second_pass: bool = False
     """Training is repeated with the validation images, and both passes sample without replacement."""
+    target: bool = False
+    """The target's images, without their labels, in `Batch.target`. The run is marked as having seen them."""
 
     @property
     def convolutions(self) -> bool:
@@ -79,6 +81,8 @@ class Batch:
     """Each sample's index in `Sources`."""
     domains: list[int]
     draws: Draws
+    target: Tensor | None = None
+    """As many unlabelled samples of the target as of each source, if a method's `Needs` ask for them."""
 
     @property
     def domain_labels(self) -> np.ndarray:

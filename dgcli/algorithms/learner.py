@@ -166,6 +166,13 @@ class Learner:
                 return torch.cat([self.network.features(x) for x in batch.by_domain(batch.x)])
             return self.network.features(batch.x)
 
+    def with_target(self, features: Tensor, batch: Batch) -> Tensor:
+        """Returns the sources' features, and after them those of the batch's unlabelled target if it has one."""
+        if batch.target is None:
+            return features
+        with torch.set_grad_enabled(features.requires_grad):
+            return torch.cat([features, self.network.features(batch.target)])
+
     def objective(self, out: Outputs) -> tuple[Tensor, LoggedValues]:
         """Returns the classification loss plus every method's weighted losses, and the values to log."""
         total = _checked_risk(self._risk, out) if self._risk else F.cross_entropy(out.logits, out.batch.y)

@@ -61,6 +61,9 @@ TUNABLE = (
 )
 """The cheapest first. A convolution counts for more than its multiplications, since it runs at a lower rate."""
 
+STUDENT = Tunable(_SMALL, 112, gmacs=0.72, lr=1.5e-4, depth=6, tuned_blocks=0, layer_decay=0.9)
+"""What `export --small` distils into: 11 million weights."""
+
 FINE_TUNING = {
     "frozen": False,
     "optimizer": "adamw",

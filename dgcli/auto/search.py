@@ -6,12 +6,16 @@
 4. The winner gets the time that is left, unless a frozen backbone is clearly better.
 """
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 
 from dgcli.auto import candidates, frozen_stage
 from dgcli.auto.budget import Budget
 from dgcli.auto.sample import draw_sample
 from dgcli.auto.scoreboard import Score, Scoreboard, describe
+from dgcli.auto.tunables import tunables
 from dgcli.auto.tuning_stage import RunTrial, TuningStage
 from dgcli.config.run_config import RunConfig
 from dgcli.core.errors import UserError
@@ -36,8 +40,8 @@ def search_models(
     held_out = "each source left out in turn" if sample.by_source else "parts of the one source left out in turn"
     say(f"Model search: {metric} on source images, with {held_out}")
 
-    tuning = TuningStage(board, run_trial) if run_trial and not config.frozen else None
-    chosen, verdict = _choose(board, tuning)
+    tuning = TuningStage(board, tunables(config)) if run_trial and not config.frozen else None
+    chosen, verdict = _choose(board, tuning, run_trial)
     reason = f"{verdict}, with {held_out}"
     say(f"Model search: chose {describe(chosen)}, because {reason}.")
     warnings = [
@@ -54,12 +58,21 @@ def search_models(
     )
 
 
-def _choose(board: Scoreboard, tuning: TuningStage | None) -> tuple[Candidate, str]:
+def recipe_for(network: candidates.Tunable, config: RunConfig, splits: Splits, device: torch.device) -> dict[str, Any]:
+    """Returns the settings to fine-tune one network with: its framing, its augmentation and its steps."""
+    budget = Budget.of(config.minutes, device, config.precision)
+    tuning = TuningStage(Scoreboard(config, draw_sample(config.dataset, splits), device, None, budget), [network])
+    probe = tuning.first_probe()
+    assert probe, "a backbone that the config names is loaded, or raises"
+    return tuning.planner.plan(replace(probe, settings=probe.settings | tuning.augmentation(probe))).settings
+
+
+def _choose(board: Scoreboard, tuning: TuningStage | None, run_trial: RunTrial | None) -> tuple[Candidate, str]:
     """Returns the recipe, and why it won."""
     first = tuning.first_probe() if tuning else None
     screened = frozen_stage.screen(board, first.score if first else None) if board.config.frozen is not False else []
     frozen = max(screened, key=lambda score: score.accuracy, default=None)
-    if tuning is None or first is None:
+    if tuning is None or first is None or run_trial is None:
         if frozen is None:
             raise _nothing_to_load(board)
         return frozen_stage.choose(board, screened).candidate, "no dearer backbone or head was clearly better"
@@ -67,7 +80,13 @@ def _choose(board: Scoreboard, tuning: TuningStage | None) -> tuple[Candidate, s
         verdict = "frozen features are enough" if frozen.accuracy >= frozen_stage.ENOUGH else "it is far ahead"
         return frozen_stage.choose(board, screened).candidate, verdict
 
-    winner = tuning.race(first)
+    winner = tuning.race(first, run_trial)
+    if winner is None:
+        if frozen is None:
+            raise UserError(
+                "Every fine-tuning that the model search tried diverged. Lower lr with --set, or add --frozen."
+            )
+        return frozen_stage.choose(board, screened).candidate, "every fine-tuning diverged"
     if frozen is None:
         return tuning.planner.plan(winner), "no dearer network was clearly better"
     frozen_error, tuned_error = board.errors(frozen, winner.score)

@@ -20,7 +20,6 @@ from dgcli.auto.planner import (
     schedule,
 )
 from dgcli.auto.scoreboard import TIED_ERROR, Score, Scoreboard
-from dgcli.auto.tunables import tunables
 from dgcli.config.run_config import AUTO, RunConfig
 from dgcli.core.log import say
 from dgcli.dataset.splits import Splits
@@ -58,14 +57,13 @@ class TuningStage:
         label_checks: What each augmentation did to the label, once `race` has run.
     """
 
-    def __init__(self, board: Scoreboard, run_trial: RunTrial) -> None:
+    def __init__(self, board: Scoreboard, networks: list[Tunable]) -> None:
         self.board = board
-        self.run_trial = run_trial
         self.probes = PatchProbes(board)
         self.label_checks: dict[str, LabelCheck] = {}
         self.planner = Planner(board)
         self._given = self.planner.given
-        self._untried = tunables(board.config)
+        self._untried = list(networks)
 
     def first_probe(self) -> Racer | None:
         """Probes the cheapest network that can be loaded, on ever smaller central crops for as long as that helps."""
@@ -84,25 +82,28 @@ class TuningStage:
             return best
         return None
 
-    def race(self, first: Racer) -> Racer:
+    def race(self, first: Racer, run_trial: RunTrial) -> Racer | None:
         """Chooses the augmentation, fine-tunes the promising networks briefly, and returns the winner.
 
         Each round leaves out another fold. It drops the networks that are clearly behind, and ends with the time.
+        There is no winner if every trial diverges.
         """
         board = self.board
-        augment = self._augmentation(first)
+        augment = self.augmentation(first)
         racers = [replace(racer, settings=racer.settings | augment) for racer in self._promising(first)]
         if any(check.keeps_label is None for check in self.label_checks.values()):  # then only a trial can tell
             racers.insert(1, replace(first, settings=racers[0].settings | _augment(self.label_checks)))
         results: list[list[Score]] = [[] for _ in racers]
         alive = [number for number, racer in enumerate(racers) if self.planner.trial_steps(racer) >= FEWEST_STEPS]
+        if not alive:  # there is no time for a trial
+            return racers[0]
         deadline = board.budget.spent + _RACE_SHARE * board.budget.seconds
         for round_number, fold in enumerate(board.sample.folds_by_coverage()):
             cost = sum(self.planner.trial_seconds(racers[number]) for number in alive)
             if round_number and (len(alive) < 2 or board.budget.spent + cost > deadline):
                 break
             for number in list(alive):
-                scores = self._trial(racers[number], fold)
+                scores = self._trial(racers[number], fold, run_trial)
                 if scores:
                     results[number] = _pooled(board, results[number], scores)
                 else:
@@ -110,7 +111,7 @@ class TuningStage:
             plain = [results[number][0] for number in alive]
             alive = [n for n in alive if not any(board.is_clearly_better(other, results[n][0]) for other in plain)]
         if not alive:
-            return racers[0]
+            return None
         winner = alive[0]
         return replace(racers[winner], settings=self._best_averaging(results[winner]), score=results[winner][0])
 
@@ -139,7 +140,7 @@ class TuningStage:
         affordable = max(self.board.budget.images_within(share, network.gmacs), _FEWEST_IMAGES, per_class // 2)
         return min(len(sample.rows), max(wanted, per_class), affordable)
 
-    def _augmentation(self, racer: Racer) -> dict[str, str]:
+    def augmentation(self, racer: Racer) -> dict[str, str]:
         """Returns the setting `augment` with all that keeps the label, unless the flags have chosen."""
         if self._given.keys() & {"augment", "augmentation"} or not self._given.get("data_augmentation", True):
             return {}
@@ -177,7 +178,7 @@ class TuningStage:
         leaders = sorted(racers[1:], key=lambda racer: -racer.score.accuracy)[: _RACERS - 1]
         return [first, *(racer for racer in racers[1:] if racer in leaders)]
 
-    def _trial(self, racer: Racer, fold: int) -> list[Score]:
+    def _trial(self, racer: Racer, fold: int, run_trial: RunTrial) -> list[Score]:
         """Returns a score for each averaging, the plain network's first. The list is empty if training diverged."""
         board = self.board
         settings = racer.settings | schedule(self.planner.trial_steps(racer))
@@ -188,7 +189,7 @@ class TuningStage:
         config = self.planner.configured(settings | of_trial).with_values(schedule(settings["steps"]))
 
         def compute() -> list[Score]:
-            all_logits = self.run_trial(config, splits, averagings) or []
+            all_logits = run_trial(config, splits, averagings) or []
             scores = []
             for (wise_ft, views), logits in zip(averagings, all_logits, strict=False):
                 recipe = settings | {"wise_ft": wise_ft, "views": views}

@@ -93,6 +93,8 @@ def _print_scores(result: "Comparison", as_json: bool) -> None:
     print_table(["Domain", "Images", "New %", "Old %", "Gained", "Lost", "p"], rows, title)
     better = "new" if result["gained"] > result["lost"] else "old"
     print_line(f"The {better} model is better." if result["p_value"] < 0.05 else "There is no clear difference.")
+    if result["seen_unlabelled"]:
+        print_line(f"A model has learnt from {result['seen_unlabelled']:,} of these images, without their labels.")
     if result["validation_images"]:
         print_line(
             f"{result['validation_images']:,} of these are validation images, which helped to select a model's step."

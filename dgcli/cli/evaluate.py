@@ -61,7 +61,8 @@ def _print_domains(result: "Evaluation") -> None:
     rows = []
     for name, scores in domains.items():
         metrics = [percent(scores.get(key)) for key in titles]
-        rows.append([name, scores["split"], f"{scores['n']:,}", *metrics])
+        seen = f", {scores['seen_unlabelled']:,} seen unlabelled" if scores["seen_unlabelled"] else ""
+        rows.append([name, scores["split"] + seen, f"{scores['n']:,}", *metrics])
     title = "Transductive" if result["transductive"] else None
     print_table(["Domain", "Split", "Images", *titles.values()], rows, title)
 

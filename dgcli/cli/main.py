@@ -11,6 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from dgcli.cli import (
+    adapt,
     audit,
     cache,
     compare,
@@ -37,7 +38,7 @@ from dgcli.core.space import DISK_FULL, describe_full_disk
 from dgcli.core.tables import printable_lines
 
 COMMANDS = (
-    *(prepare, audit, train, evaluate, compare, explain, predict, shift, export),
+    *(prepare, audit, train, evaluate, compare, explain, predict, shift, adapt, export),
     *(score, sweep, merge, report, list, demo, doctor, cache),
 )
 _WRONG_PATH = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError, PermissionError)

@@ -1,5 +1,6 @@
 """Arguments and flags that several commands share."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -54,6 +55,10 @@ AbstainRate = Annotated[
     ),
 ]
 MinConfidence = Annotated[float, typer.Option(help="Also abstain below this confidence, from 0 to 1.")]
+Recall = Annotated[
+    str | None,
+    typer.Option(metavar="CLASS=SHARE", help="Move a class's threshold so that this share of it is found: fox=0.95."),
+]
 Encoding = Annotated[
     str | None, typer.Option(help="Encoding of your text files, such as utf-8, cp1250 or gbk. By default, detected.")
 ]
@@ -89,6 +94,18 @@ def parse_overrides(pairs: list[str] | None) -> dict[str, str]:
                 f"`dgcli sweep --grid {quote(f'{key}={overrides[key]},{value}')}`."
             )
     return overrides
+
+
+def parse_recall(text: str | None) -> dict[str, float] | None:
+    """Parses the value of `--recall`. The share may be a percentage, and may have a decimal comma."""
+    if text is None:
+        return None
+    name, _, share = text.rpartition("=")
+    share = share.strip().replace(",", ".")
+    with suppress(ValueError):
+        if name.strip():
+            return {name.strip(): float(share[:-1]) / 100 if share.endswith("%") else float(share)}
+    raise UserError(f"--recall {text!r} is not of the form CLASS=SHARE. For example: --recall fox=0.95")
 
 
 def split_names(values: list[str] | None) -> tuple[str, ...]:

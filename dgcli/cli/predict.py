@@ -28,6 +28,7 @@ def command(
     skip_bad: options.SkipBad = False,
     abstain_rate: options.AbstainRate = None,
     min_confidence: options.MinConfidence = 0.0,
+    recall: options.Recall = None,
     precision: Annotated[
         str | None, typer.Option(help="The backbone's precision: give float32 to override a run's half precision.")
     ] = None,
@@ -59,6 +60,7 @@ def command(
             skip_bad=skip_bad,
             abstain_rate=abstain_rate,
             min_confidence=min_confidence,
+            recall=options.parse_recall(recall),
             precision=precision,
         )
     except UnreadableImages as error:

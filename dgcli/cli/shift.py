@@ -1,12 +1,16 @@
 """`dgcli shift`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dgcli.cli import options
-from dgcli.cli.output import percent, print_json, print_line, print_table
+from dgcli.cli.output import percent, print_json, print_line, print_table, suggest
 from dgcli.core.messages import counted
+from dgcli.core.shell import shell_command
+
+if TYPE_CHECKING:
+    from dgcli.inference.shift import Shift
 
 
 def command(
@@ -25,19 +29,28 @@ def command(
     """
     from dgcli.inference.images import given_images
     from dgcli.inference.predict import load
+    from dgcli.runs.folder import find_run
 
     images = given_images(paths)  # a mistyped path is refused before the model is loaded
-    result = load(run, device=device).shift(images, strangest=strangest, skip_bad=skip_bad)
+    folder = find_run(run)
+    result = load(folder, device=device).shift(images, strangest=strangest, skip_bad=skip_bad)
     if as_json:
         print_json(result)
-        return
+    else:
+        _print(result)
+    if result["shifted"] and not folder.record.transductive:
+        adapted = folder.record.adapted
+        suggest(shell_command(["dgcli", "adapt", adapted.run if adapted else folder.path, *paths]))
+
+
+def _print(result: "Shift") -> None:
     if result["shifted"]:
         print_line(f"Shifted: {' and '.join(result['signs'])}.")
     else:
         print_line("No shift was found." if result["enough_images"] else "A shift cannot be judged.")
     print_line(
         f"Estimated accuracy on {counted(result['images'], 'image')}: {percent(result['estimated_accuracy'])}% "
-        f"± {percent(result['margin'])}, against {percent(result['validation_accuracy'])}% on the sources. "
+        f"± {percent(result['margin'])}, against {percent(result['validation_accuracy'])}% in validation. "
         f"The model abstains on {percent(result['abstained'])}%.\n"
     )
     rows = [

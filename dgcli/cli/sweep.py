@@ -61,6 +61,10 @@ def command(
     explain: Annotated[
         bool | None, typer.Option("--explain/--no-explain", help="Run `dgcli explain` on the selected runs.")
     ] = None,
+    adapt: Annotated[
+        Names,
+        typer.Option(help="Also adapt the selected runs to their unlabelled targets, by methods of `dgcli adapt`."),
+    ] = None,
     log: options.Log = None,
     out: Annotated[
         Path | None, typer.Option(help="The sweep's folder. Default: runs/sweep, or runs/NAME for a sweep file.")
@@ -110,6 +114,7 @@ def command(
         "dataset": list(options.split_names(dataset)),
         "target": list(options.split_names(target)),
         "source": list(options.split_names(source)),
+        "adapt": list(options.split_names(adapt)),
         "log": list(options.split_names(log)),
         "single_source": single_source,
         "draws": draws,

@@ -136,8 +136,11 @@ def _print_accuracies(result: "TrainResult") -> None:
     if result["selection_metric"] == "balanced_accuracy":
         validation += f" (balanced {percent(result['validation_score'])}%)"
     print_line(step + validation)
+    remarks = ["transductive"] if result["transductive"] else []
+    if result.get("saw_target"):
+        remarks.append("seen unlabelled")
     for name, scores in result["test"].items():
-        _print_scores(name, scores, result["transductive"])
+        print_scores(name, scores, remarks)
     estimate = result.get("new_source")
     if estimate:
         left_out = ", ".join(f"{name} {percent(accuracy)}%" for name, accuracy in estimate["left_out"].items())
@@ -147,13 +150,12 @@ def _print_accuracies(result: "TrainResult") -> None:
         print_line(f"Estimated accuracy on a new source: {percent(estimate['accuracy'])}% ({details})")
 
 
-def _print_scores(name: str, scores: "Scores", transductive: bool) -> None:
+def print_scores(name: str, scores: "Scores", remarks: list[str]) -> None:
+    """Prints a model's scores on one target."""
     details = [f"macro F1 {percent(scores['macro_f1'])}"]
     if "worst_region_accuracy" in scores:
         details.append(f"worst region {percent(scores['worst_region_accuracy'])}%")
-    details.append(f"{scores['n']:,} images")
-    if transductive:
-        details.append("transductive")
+    details += [f"{scores['n']:,} images", *remarks]
     print_line(f"Test accuracy on {name}: {percent(scores['accuracy'])}% ({', '.join(details)})")
 
     figures = [

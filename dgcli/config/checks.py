@@ -92,6 +92,8 @@ def _check_needs(label: str, needs: Needs, config: RunConfig) -> None:
     if (config.groups_per_step or len(config.sources)) < needs.sources:
         remedy = "Raise groups_per_batch" if config.groups_per_step else "Give it more sources"
         raise UserError(f"{label} compares sources, so it needs at least two. {remedy}, or use erm, ridg or sd.")
+    if needs.target and len(config.targets) != 1:
+        raise UserError(f"{label} is to learn from an unlabelled target, so it needs exactly one. Give --target.")
     if config.images_per_domain < needs.batch:
         raise UserError(f"{label} needs at least {needs.batch} images from each source. Raise --batch-size.")
     of_backbone = {"batch norm": needs.batch_norm, "inner layers": needs.inner_layers, "pixels": needs.pixels}

@@ -203,9 +203,14 @@ class RunConfig:
         return any(needs.second_pass for needs in self.needs.values())
 
     @property
+    def sees_target(self) -> bool:
+        """Whether a method learns from the target's unlabelled images."""
+        return any(needs.target for needs in self.needs.values())
+
+    @property
     def compares_domains(self) -> bool:
         """Whether a method treats the sources apart, so that a WILDS batch must be drawn by group."""
-        return any(needs.per_domain or needs.sources > 1 for needs in self.needs.values())
+        return any(needs.per_domain or needs.sources > 1 or needs.target for needs in self.needs.values())
 
     @property
     def groups_per_step(self) -> int | None:
@@ -281,6 +286,7 @@ class RunConfig:
             "hparams": self.hparams,
             "overrides": self.overrides,
             "transductive": any(method.transductive for method in self.methods),
+            **({"saw_target": True} if self.sees_target else {}),
             "dataset": {name: getattr(self.dataset, name) for name in dataset_fields},
             "code": self.code,
         }

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TypeVar, cast, get_args
 
@@ -18,6 +18,7 @@ from dgcli.core.ownership import check_outputs, writing_outputs
 from dgcli.core.paths import StrPath, as_paths
 from dgcli.core.plots import file_names
 from dgcli.data.texts import Corpus
+from dgcli.dataset.division import without
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.splits import Splits, joined
 from dgcli.explain import figures, gallery, generator, quality
@@ -25,6 +26,7 @@ from dgcli.explain.descriptions import describe, examine
 from dgcli.explain.narrator import Narration, Narrator, Writer
 from dgcli.explain.results import UNSCORED, Description, Explanation, OutputPaths, Quality, Summary
 from dgcli.explain.subjects import Subjects, evenly, from_dataset, from_files
+from dgcli.inference.held_out import site_images
 from dgcli.inference.images import image_files
 from dgcli.inference.loading import load_model
 from dgcli.models.model import Model
@@ -132,7 +134,8 @@ def _lock_if_writable(run: RunFolder, out: Path | None) -> Iterator[bool]:
 def _open_data(run: RunFolder, *, required: bool) -> tuple[Dataset, Splits] | None:
     try:
         dataset = dataset_of(run)
-        return dataset, splits_of(run, dataset)
+        splits = splits_of(run, dataset)
+        return dataset, replace(splits, test=without(splits.test, site_images(dataset, run, labelled=True)))
     except UserError as error:
         if required:
             raise

@@ -1,7 +1,7 @@
 """Statistics of the source domains, stored with a run for confidence, abstaining and shift detection."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -18,7 +18,14 @@ from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.splits import Parts, Splits, joined
 from dgcli.inference.batches import fitting_inputs
 from dgcli.inference.outputs import all_outputs
-from dgcli.models.confidence import Thresholds, confidence, familiarity, fit_temperature, standardized
+from dgcli.models.confidence import (
+    Thresholds,
+    calibrated_probabilities,
+    confidence,
+    familiarity,
+    fit_temperature,
+    standardized,
+)
 from dgcli.models.model import Model
 from dgcli.models.network import Network
 from dgcli.models.tensors import read_weights, write_weights
@@ -35,6 +42,15 @@ _OUTLIER_SCORES_KEY = "strangeness"
 """The name of `Calibration.outlier_scores` in the file."""
 
 
+class Usual(NamedTuple):
+    """One entry for each validation image or, for an adapted model, for each image of its site."""
+
+    confidence: Tensor
+    familiarity: Tensor
+    predicted: Tensor | None
+    domains: Tensor
+
+
 @dataclass(frozen=True)
 class Calibration:
     """How a model behaves on a sample of its training and validation images.
@@ -44,8 +60,10 @@ class Calibration:
         centre: The mean feature vector of the training images.
         training: The training images' features, minus `centre` and scaled to unit length.
         domains, correct, confidence, familiarity, outlier_scores: One entry for each validation image.
-        labels, predicted: Likewise, if the run stored them.
+        labels, predicted, logits: Likewise, if the run stored them.
         balanced: Whether each class has a threshold of its own for abstaining.
+        site_logits: For an adapted model, those of its site's images. These are then what is usual: they set the
+            thresholds for abstaining, and give `centre`, `training` and `outlier_scores`.
     """
 
     temperature: Tensor
@@ -58,41 +76,61 @@ class Calibration:
     outlier_scores: Tensor
     labels: Tensor | None = None
     predicted: Tensor | None = None
+    logits: Tensor | None = None
     balanced: bool = False
+    site_logits: Tensor | None = None
 
     @classmethod
     def measure(cls, network: Network, inputs: Inputs, dataset: Dataset, splits: Splits, *, balanced: bool) -> Self:
         """Calibrates a network on evenly spaced samples of the training and validation splits."""
         domains = np.asarray(dataset.samples.domain)
-        train_rows = _subsample(splits.train)
-        validation_rows = _subsample(splits.validation)
+        train_rows = subsample(splits.train)
+        validation_rows = subsample(splits.validation)
         with progress("Calibrating", len(train_rows) + len(validation_rows)) as meter:
             train_features, _ = all_outputs(network, inputs, train_rows, domains[train_rows], meter)
             features, logits = all_outputs(network, inputs, validation_rows, domains[validation_rows], meter)
         labels = torch.from_numpy(np.asarray(dataset.samples.label)[validation_rows])
-        temperature = fit_temperature(standardized(logits), labels)
         centre = train_features.mean(0)
         training = centred(train_features, centre).half()
         return cls(
-            temperature=torch.tensor(temperature),
             centre=centre,
             training=training,
             domains=torch.from_numpy(domains[validation_rows]),
-            correct=logits.argmax(1) == labels,
-            confidence=confidence(logits, temperature),
-            familiarity=familiarity(logits),
             outlier_scores=_outlier_scores(features, centre, training),
-            labels=labels,
-            predicted=logits.argmax(1),
             balanced=balanced,
+            **_fitted_to(logits, labels),
         )
+
+    def with_labels(self, held_out_logits: Tensor, labels: Tensor) -> Self:
+        """Returns the calibration with a site's labelled images as its validation images. Call `for_site` next."""
+        return replace(self, domains=torch.zeros_like(labels), **_fitted_to(held_out_logits, labels))
+
+    def for_site(self, features: Tensor, logits: Tensor) -> Self:
+        """Returns the calibration that takes these images of a site for usual."""
+        centre = features.mean(0)
+        bank = centred(features, centre)
+        similarities, _ = nearest(bank, bank, _NEIGHBOURS + 1)
+        outlier_scores = 1 - similarities[:, 1:].mean(1)  # the nearest is the image itself
+        return replace(self, centre=centre, training=bank.half(), outlier_scores=outlier_scores, site_logits=logits)
+
+    @property
+    def usual(self) -> Usual:
+        """How the model behaves on the images that it is meant for."""
+        logits = self.site_logits
+        if logits is None:
+            return Usual(self.confidence, self.familiarity, self.predicted, self.domains)
+        sureness = confidence(logits, self.temperature.item())
+        return Usual(sureness, familiarity(logits), logits.argmax(1), torch.zeros(len(logits)))
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return calibrated_probabilities(logits, self.temperature.item())
 
     def outlier_scores_of(self, features: Tensor) -> Tensor:
         """Returns each row's mean cosine distance to its nearest training images."""
         return _outlier_scores(features, self.centre, self.training)
 
     def write(self, run: RunFolder) -> None:
-        tensors = dict(vars(self))
+        tensors = {name: value for name, value in vars(self).items() if value is not None}
         tensors[_OUTLIER_SCORES_KEY] = tensors.pop("outlier_scores")
         balanced = tensors.pop("balanced")
         write_weights(run.calibration_file, CALIBRATION_FORMAT, tensors, {"balanced": balanced})
@@ -111,9 +149,10 @@ class Calibration:
         """Reads a run's calibration, or else measures and stores it. Returns None if the dataset is missing too."""
         if run.calibration_file.exists():
             return cls.read(run)
+        if run.record.adapted:
+            raise UserError(f"{run.calibration_file} is missing. Restore it, or adapt again with another --out.")
         try:
-            dataset = dataset_of(run)
-            splits = splits_of(run, dataset)
+            dataset_of(run)
         except UserError as error:
             warn(
                 f"{run.path} has no calibration, so its confidence is the plain probability and it never abstains by "
@@ -122,13 +161,39 @@ class Calibration:
             return None
         once = ", which is done once" if run.is_writable else ""
         say(f"Calibrating {run.path} on its validation images{once}.")
-        needed = np.concatenate([_subsample(splits.train), _subsample(splits.validation)])
-        balanced = run.record.settings["selection_metric"] == "balanced_accuracy"
-        inputs = fitting_inputs(model, dataset, needed)
-        calibration = cls.measure(model.network, inputs, dataset, splits, balanced=balanced)
+        calibration = cls.on_sources(run, model)
         if run.is_writable:
             calibration.write(run)
         return calibration
+
+    def with_logits(self, run: RunFolder, model: Model) -> Self:
+        """Returns the calibration with `logits`. If the run stored none, they are computed from its dataset."""
+        if self.logits is not None or run.record.adapted:
+            return self
+        return self.on_sources(run, model)
+
+    @classmethod
+    def on_sources(cls, run: RunFolder, model: Model) -> Self:
+        """Calibrates any model on a run's training and validation images."""
+        dataset = dataset_of(run)
+        splits = splits_of(run, dataset)
+        inputs = fitting_inputs(model, dataset, np.concatenate([subsample(splits.train), subsample(splits.validation)]))
+        balanced = run.record.settings["selection_metric"] == "balanced_accuracy"
+        return cls.measure(model.network, inputs, dataset, splits, balanced=balanced)
+
+
+def _fitted_to(logits: Tensor, labels: Tensor) -> dict[str, Any]:
+    """Returns the fields of `Calibration` that follow from the logits of labelled images."""
+    temperature = fit_temperature(standardized(logits), labels)
+    return {
+        "temperature": torch.tensor(temperature),
+        "correct": logits.argmax(1) == labels,
+        "confidence": confidence(logits, temperature),
+        "familiarity": familiarity(logits),
+        "labels": labels,
+        "predicted": logits.argmax(1),
+        "logits": logits,
+    }
 
 
 def thresholds_of(calibration: Calibration | None, abstain_rate: float | None, min_confidence: float) -> Thresholds:
@@ -144,11 +209,12 @@ def thresholds_of(calibration: Calibration | None, abstain_rate: float | None, m
     temperature = calibration.temperature.item()
     if not rate:
         return Thresholds(temperature, confidence=min_confidence)
-    values = calibration.familiarity.numpy()
+    usual = calibration.usual
+    values = usual.familiarity.numpy()
     overall = float(np.quantile(values, rate, method="weibull"))
     by_class = {}
-    if calibration.balanced and calibration.predicted is not None:
-        by_class = _thresholds_by_class(values, calibration.predicted.numpy(), rate)
+    if calibration.balanced and usual.predicted is not None:
+        by_class = _thresholds_by_class(values, usual.predicted.numpy(), rate)
     return Thresholds(temperature, overall, min_confidence, by_class)
 
 
@@ -174,7 +240,8 @@ def _outlier_scores(features: Tensor, centre: Tensor, training: Tensor) -> Tenso
     return 1 - similarities.mean(1)
 
 
-def _subsample(parts: Parts) -> np.ndarray:
+def subsample(parts: Parts) -> np.ndarray:
+    """Returns the evenly spaced rows that a calibration looks at."""
     rows = joined(parts)
     positions = np.linspace(0, len(rows) - 1, min(len(rows), CALIBRATION_IMAGES))
     return rows[positions.round().astype(int)]

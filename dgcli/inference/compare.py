@@ -16,7 +16,7 @@ from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.protocols import protocol_of
 from dgcli.dataset.splits import Parts, Splitter, joined
 from dgcli.inference.batches import fitting_inputs
-from dgcli.inference.held_out import has_digest, seen_images
+from dgcli.inference.held_out import has_digest, seen_images, seen_unlabelled, site_images
 from dgcli.inference.loading import load_model
 from dgcli.inference.outputs import predict_all
 from dgcli.models.model import Model
@@ -48,6 +48,8 @@ class Comparison(PairedScores):
     domains: dict[str, PairedScores]
     validation_images: int
     """How many of the `n` images helped to select either model's checkpoint."""
+    seen_unlabelled: int
+    """How many of them one of the models has learnt from without their labels."""
 
 
 @restoring_torch_state()
@@ -74,6 +76,7 @@ def compare(
         "dataset": data.name,
         "domains": {name: _paired_scores(correct[name], other_correct[name]) for name in parts},
         "validation_images": len(joined(validation_parts)),
+        "seen_unlabelled": max(sum(seen_unlabelled(data, folder, parts).values()) for folder in runs),
     }
 
 
@@ -83,6 +86,7 @@ def _untrained_parts(runs: list[RunFolder], dataset: Dataset, domains: Sequence[
     parts = {name: protocol_of(dataset).comparable_rows(splitter, name) for name in domains}
     for run in runs:
         parts = without(parts, seen_images(dataset, run, _seen_digests(run, validation=False)))
+        parts = without(parts, site_images(dataset, run, labelled=True))
     if not parts:
         raise UserError(
             f"Every image of {dataset.name} that was asked for was trained on by {runs[0].path} or {runs[1].path}. "

@@ -20,7 +20,7 @@ from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.protocols import protocol_of
 from dgcli.dataset.splits import Parts, joined
 from dgcli.inference.batches import fitting_inputs
-from dgcli.inference.held_out import held_out_of_other_dataset, held_out_of_run
+from dgcli.inference.held_out import held_out_of_other_dataset, held_out_of_run, seen_unlabelled, without_site_labels
 from dgcli.inference.loading import load_model
 from dgcli.inference.metrics import auroc, split_scores
 from dgcli.inference.outputs import predict_all
@@ -35,6 +35,8 @@ class DomainScores(Scores):
 
     split: str
     classes: dict[str, float]
+    seen_unlabelled: int
+    """How many of the images the model has learnt from without their labels."""
 
 
 class Evaluation(TypedDict):
@@ -112,13 +114,17 @@ def evaluate(
         parts, kinds, warnings = held_out_of_run(data, splits_of(run, data), domains)
     else:
         parts, kinds, warnings = held_out_of_other_dataset(data, run, domains)
+    parts, site_warnings = without_site_labels(data, run, parts)
+    warnings += site_warnings
     for warning in warnings:
         warn(warning)
 
     _model_labels(data, model.classes)  # which refuses other classes before any features are computed
     scores, predicted = score_parts(model, fitting_inputs(model, data, joined(parts)), data, parts)
+    unlabelled = seen_unlabelled(data, run, parts)
     by_domain: dict[str, DomainScores] = {
-        name: {**part, "split": kinds[name], "classes": part["recall"]} for name, part in scores.items()
+        name: {**part, "split": kinds[name], "classes": part["recall"], "seen_unlabelled": unlabelled[name]}
+        for name, part in scores.items()
     }
     files = write_leaderboard_files(run, data, predicted) if is_run_dataset else []
     tested = {name: part for name, part in scores.items() if kinds[name] in ("test", "all")}

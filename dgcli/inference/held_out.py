@@ -16,9 +16,9 @@ from dgcli.dataset.links import Links
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.protocols import protocol_of
 from dgcli.dataset.splits import Parts, Splits, Splitter, joined
-from dgcli.runs.datasets import dataset_of
+from dgcli.runs.datasets import dataset_of, splits_of
 from dgcli.runs.folder import RunFolder
-from dgcli.runs.seen import read_seen
+from dgcli.runs.seen import read_seen, read_site_digests
 
 
 class ImagesToScore(NamedTuple):
@@ -89,6 +89,36 @@ def seen_images(dataset: Dataset, run: RunFolder, digests: np.ndarray) -> np.nda
             warn(f"Some training images of {run.path} have changed or gone, so their near copies are not found.")
         is_seen[near_copies_between(dataset, np.flatnonzero(~is_seen), origin, originals)] = True
     return Links(dataset).linked_to(np.flatnonzero(is_seen))
+
+
+def site_images(dataset: Dataset, run: RunFolder, *, labelled: bool) -> np.ndarray:
+    """Returns a mask of the images linked to the labelled, or the unlabelled, ones that a run was adapted to."""
+    if not run.record.adapted:
+        return np.zeros(len(dataset.samples), bool)
+    is_used = has_digest(dataset, read_site_digests(run, labelled=labelled))
+    is_used[near_copies_between(dataset, np.flatnonzero(~is_used), dataset, np.flatnonzero(is_used))] = True
+    return Links(dataset).linked_to(np.flatnonzero(is_used))
+
+
+def without_site_labels(dataset: Dataset, run: RunFolder, parts: Parts) -> tuple[Parts, list[str]]:
+    """Returns the parts without the images whose labels a run was adapted to, and a warning for each that shrank."""
+    is_labelled = site_images(dataset, run, labelled=True)
+    warnings = describe_seen(dataset, parts, is_labelled, seen="labelled images that the model was adapted to")
+    unseen = without(parts, is_labelled)
+    if parts:
+        _require_images(dataset, unseen, warnings)
+    return unseen, warnings
+
+
+def seen_unlabelled(dataset: Dataset, run: RunFolder, parts: Parts) -> dict[str, int]:
+    """Returns how many images of each part the model has learnt from without their labels."""
+    is_seen = site_images(dataset, run, labelled=False)
+    if run.record.saw_target:
+        with suppress(UserError):
+            own = dataset_of(run)
+            rows = joined(splits_of(run, own).test)
+            is_seen |= has_digest(dataset, content_digests(own, rows)[rows])
+    return {name: int(is_seen[rows].sum()) for name, rows in parts.items()}
 
 
 def has_digest(dataset: Dataset, digests: np.ndarray) -> np.ndarray:

@@ -17,8 +17,10 @@ from dgcli.dataset.images import Unreadable
 from dgcli.inference.calibration import Calibration, thresholds_of
 from dgcli.inference.images import GivenImage, Images, Pixels, given_images, warn_of_unreadable
 from dgcli.inference.loading import load_model
+from dgcli.inference.operating_point import OperatingPoint, Recall, announce, at_recall, check_recall
 from dgcli.inference.outputs import all_outputs, forward_batches
 from dgcli.inference.shift import Shift, judge_batch
+from dgcli.models.confidence import Thresholds
 from dgcli.models.model import Model
 from dgcli.runs.folder import RunFolder, find_run
 
@@ -70,6 +72,7 @@ class Classifier:
         self._run = run
         self._calibration = Calibration.of(run, model)
         self._lock = threading.Lock()
+        self._announced: OperatingPoint | None = None
 
     def predict(
         self,
@@ -79,23 +82,28 @@ class Classifier:
         skip_bad: bool = False,
         abstain_rate: float | None = None,
         min_confidence: float = 0.0,
+        recall: Recall | None = None,
     ) -> list[Prediction]:
         """Classifies one image or many: files, folders, PIL images, arrays or bytes. Returns a row for each.
 
         The model abstains on images less familiar than `abstain_rate` of its validation images were, and on those
         below `min_confidence`. Each image that cannot be read is named in a warning, and the rest are classified.
         Unless `skip_bad`, a `UserError` is then raised, whose `predictions` holds their rows.
+
+        `recall={"fox": 0.95}` moves that class's threshold, so that this share of its images is found.
         """
         if top < 1:
             raise UserError(f"--top must be at least 1, not {top}.")
         thresholds = thresholds_of(self._calibration, abstain_rate, min_confidence)
+        if recall:
+            thresholds = self._at_recall(thresholds, recall)
         given = given_images(images)
         by_row: dict[int, Prediction] = {}
         unreadable: list[Unreadable] = []
         with self._lock, restoring_torch_state(), explaining_memory_errors():
             for rows, _, logits in self._forward(given, unreadable):
                 confidences, abstentions = (values.tolist() for values in thresholds.judge(logits))
-                guesses = top_guesses(self.classes, logits, top)
+                guesses = top_guesses(self.classes, thresholds.decide(logits), top)
                 for row, ranked, confidence, abstain in zip(rows, guesses, confidences, abstentions, strict=True):
                     by_row[row] = {
                         "path": str(given[row].path),
@@ -112,6 +120,16 @@ class Classifier:
         return predictions
 
     __call__ = predict
+
+    def _at_recall(self, thresholds: Thresholds, recall: Recall) -> Thresholds:
+        check_recall(recall, self.classes)
+        with self._lock, restoring_torch_state():
+            self._calibration = self._calibration and self._calibration.with_logits(self._run, self.module)
+        thresholds, point = at_recall(thresholds, self._calibration, self.classes, recall)
+        if point != self._announced:  # a server asks for the same one with every image
+            self._announced = point
+            announce(point)
+        return thresholds
 
     def features(self, images: Images | Sequence[GivenImage]) -> Tensor:
         """Returns what the head sees of each image: N x features, on the CPU."""
@@ -198,9 +216,12 @@ def predict(
     skip_bad: bool = False,
     abstain_rate: float | None = None,
     min_confidence: float = 0.0,
+    recall: Recall | None = None,
     precision: str | None = None,
 ) -> list[Prediction]:
     """Loads a run's model and classifies images, as `Classifier.predict` does. Returns what `--json` prints."""
     given = given_images(paths)  # a mistyped path is refused before the model is loaded
     model = load(run, device=device, precision=precision)
-    return model.predict(given, top=top, skip_bad=skip_bad, abstain_rate=abstain_rate, min_confidence=min_confidence)
+    return model.predict(
+        given, top=top, skip_bad=skip_bad, abstain_rate=abstain_rate, min_confidence=min_confidence, recall=recall
+    )

@@ -59,11 +59,12 @@ def judge_batch(
     """Compares a model's outputs on a batch with those on its validation images, and lists the top outliers."""
     count = len(paths)
     validation_count = len(calibration.correct)
-    enough_images = min(count, validation_count) >= _MIN_IMAGES_TO_TEST
+    usual = calibration.usual
+    enough_images = min(count, len(usual.confidence)) >= _MIN_IMAGES_TO_TEST
     signs = []
-    if enough_images and _exceeds_every_source(outlier_scores, calibration.outlier_scores, calibration.domains):
+    if enough_images and _exceeds_every_source(outlier_scores, calibration.outlier_scores, usual.domains):
         signs.append("the images lie further from the training images")
-    if enough_images and _exceeds_every_source(-confidence, -calibration.confidence, calibration.domains):
+    if enough_images and _exceeds_every_source(-confidence, -usual.confidence, usual.domains):
         signs.append("the model is less sure")
 
     notes = []
@@ -73,6 +74,9 @@ def judge_batch(
         notes.append(
             f"With under {_MIN_IMAGES_TO_ESTIMATE} images, a mild shift can be missed and the estimate is rough."
         )
+
+    if calibration.site_logits is not None:
+        notes.append("The model was adapted to a site, whose images take the place of the training images here.")
 
     estimate = _estimate_accuracy(calibration, confidence)
     smoothed = (estimate * count + 1) / (count + 2)  # so that an estimate of 0 or 1 still has a margin

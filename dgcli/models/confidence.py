@@ -28,14 +28,16 @@ def standardized(logits: Tensor) -> Tensor:
     return logits
 
 
-def confidence(logits: Tensor, temperature: float | None) -> Tensor:
-    """Returns the probability of each row's top class, calibrated if there is a temperature.
-
-    The temperature must have been fitted to standardized logits.
-    """
+def calibrated_probabilities(logits: Tensor, temperature: float | None) -> Tensor:
+    """Returns the softmax, calibrated if there is a temperature, which must have been fitted to standardized logits."""
     if temperature is not None:
         logits = standardized(logits) / temperature
-    return logits.softmax(1).amax(1)
+    return logits.softmax(1)
+
+
+def confidence(logits: Tensor, temperature: float | None) -> Tensor:
+    """Returns the calibrated probability of each row's top class."""
+    return calibrated_probabilities(logits, temperature).amax(1)
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,17 @@ class Thresholds:
     confidence: float = 0.0
     by_class: Mapping[int, float] = field(default_factory=dict)
     """For some predicted classes, what takes the place of `familiarity`."""
+    offsets: Mapping[int, float] = field(default_factory=dict)
+    """An operating point: what is added to a class's logit before the answer is chosen."""
+
+    def decide(self, logits: Tensor) -> Tensor:
+        """Returns the logits whose largest is the answer."""
+        return logits + logits.new_tensor([self.offsets.get(label, 0) for label in range(logits.shape[1])])
 
     def judge(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns each row's calibrated confidence, and whether to abstain."""
-        calibrated = confidence(logits, self.temperature)
+        """Returns the calibrated confidence in each row's answer, and whether to abstain."""
+        answers = self.decide(logits).argmax(1, keepdim=True)
+        calibrated = calibrated_probabilities(logits, self.temperature).gather(1, answers)[:, 0]
         least = logits.new_tensor([self.by_class.get(label, self.familiarity) for label in range(logits.shape[1])])
         abstain = (familiarity(logits) < least[logits.argmax(1)]) | (calibrated < self.confidence)
         return calibrated, abstain

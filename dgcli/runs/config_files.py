@@ -93,6 +93,10 @@ def _from_run(record_file: Path, flags: Mapping[str, Any], device: str) -> Reque
     record = RUN_FORMAT.read(record_file)
     if record.merged:
         raise UserError(f"{run.path} was merged from other runs, not trained. Give --config one of those.")
+    if record.adapted:
+        raise UserError(
+            f"{run.path} was adapted, not trained. Give --config the run it came from, {record.adapted.run}."
+        )
     name = flags.get("dataset", dataset_name(record))
     dataset = open_dataset(name)
     torch_device = find_device(device)

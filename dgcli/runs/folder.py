@@ -73,6 +73,14 @@ class RunFolder:
         return self.path / "trained.npy"
 
     @property
+    def site_labelled_file(self) -> Path:
+        return self.path / "site-labelled.npy"
+
+    @property
+    def site_unlabelled_file(self) -> Path:
+        return self.path / "site-unlabelled.npy"
+
+    @property
     def near_copies_file(self) -> Path:
         return self.path / "near-copies.npy"
 
@@ -179,7 +187,7 @@ class RunFolder:
         """Deletes the model and the files that only serve it. The results stay."""
         backbones = [self.path / "backbone.safetensors", *self.path.glob("backbone-[0-9].safetensors")]
         companions = [self.generator_file, self.claims_file, self.calibration_file, self.seen_file, self.trained_file]
-        for file in (self.model_file, *backbones, *companions):
+        for file in (self.model_file, *backbones, *companions, self.site_labelled_file, self.site_unlabelled_file):
             file.unlink(missing_ok=True)
 
     def drop_checkpoints(self) -> None:

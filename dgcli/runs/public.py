@@ -16,6 +16,7 @@ class _Identity(TypedDict):
     sources: list[str]
     targets: list[str]
     transductive: bool
+    saw_target: NotRequired[bool]
     command: str
 
 
@@ -34,6 +35,7 @@ class RecordDict(_Identity):
     weights: InitialWeights
     environment: dict[str, Any]
     merged: NotRequired[Merged]
+    adapted: NotRequired[dict[str, Any]]
     purpose: NotRequired[Purpose]
     model_search: NotRequired[dict[str, Any]]
     replaced: NotRequired[dict[str, Any]]

@@ -48,6 +48,48 @@ class Merged(TypedDict):
     kept: list[str]
 
 
+class SiteFiles(Record):
+    """The images that `adapt` was given, as typed, and how to read them."""
+
+    paths: list[str] = []
+    labelled: str | None = None
+    skip_bad: bool = False
+    columns: list[str] = []
+    encoding: str | None = None
+
+    @property
+    def are_the_target(self) -> bool:
+        """Whether none were given, so that the site is the run's own target."""
+        return not self.paths and not self.labelled
+
+
+class ExpectedAccuracy(TypedDict):
+    """The balanced accuracy to expect at a site, and its 95% interval."""
+
+    balanced_accuracy: float
+    low: float
+    high: float
+
+
+class Adapted(Record):
+    """For an adapted run: the run that it came from, the site's images, and what was done."""
+
+    run: str
+    files: SiteFiles
+    digest: str
+    """Of that run's model, the method, and the images' contents and labels."""
+    asked: str
+    """The value of `--method`."""
+    method: str
+    reason: str
+    changed: float
+    """The share of the site's answers that changed."""
+    images: int
+    labelled: int
+    class_shares: dict[str, float]
+    expected: ExpectedAccuracy | None
+
+
 @with_config(ConfigDict(extra="allow"))  # a breakdown, accuracy_by_COLUMN, for each extra column of the dataset
 class Scores(TypedDict):
     """A model's scores on one domain. `confusion` has rows of the true class, the predicted class and a count."""
@@ -131,6 +173,9 @@ class RunRecord(Record):
     weights: InitialWeights
     environment: dict[str, Any]
     merged: Merged | None = None
+    adapted: Adapted | None = None
+    saw_target: bool = False
+    """Whether the model learnt from its target's test images, without their labels."""
     purpose: Purpose = "result"
     code: dict[str, str] = {}
     """A digest for each method that is not as dgcli ships it, and for each model from the user's disk."""

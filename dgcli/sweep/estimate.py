@@ -41,7 +41,7 @@ _FEATURES = "It includes computing the frozen features once, which takes no time
 _UNPREPARED = "The features and caches of a dataset that is not prepared yet are left out."
 _NOT_COUNTED = (
     "Disk is for the kept models, the checkpoints of {running} jobs at once, and whole caches. "
-    "Not counted: downloads, start-up, a method's own networks, --explain and any queue."
+    "Not counted: downloads, start-up, a method's own networks, --adapt, --explain and any queue."
 )
 
 

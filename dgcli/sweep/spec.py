@@ -88,6 +88,7 @@ class Spec(Variant):
     selection: str | None = None
     keep: str | None = None
     explain: StrictBool | None = None
+    adapt: Names = []
     log: Names = []
     variant: list[Variant] = []
     """If there are any, these are run. Each takes from above what it does not say itself."""

@@ -1,10 +1,12 @@
-"""A sweep from start to end: list the jobs, run the unfinished ones, keep and explain the winners."""
+"""A sweep from start to end: list the jobs, run the unfinished ones, and keep, adapt and explain the winners."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from dgcli.adaptation.methods import LABELS
 from dgcli.algorithms.method_files import pointing_at_method_files
 from dgcli.config.resolve import default_preset
 from dgcli.core.errors import DgcliError, UserError
@@ -98,6 +100,7 @@ def run_sweep(
     keep = choose(options.get("keep", plan.keep), ("winners", "all"), "--keep")
     presets = dict(plan.presets)
     trackers = choose_trackers(options.get("log", ()))
+    adapt_methods = _adapt_methods(options.get("adapt", ()), selection)
 
     def preset_for(dataset: Dataset) -> str:
         if dataset.name not in presets:
@@ -107,6 +110,8 @@ def run_sweep(
     variants = variants_of(file_spec, flags)
     fixed = fixed_in_search(file_spec)
     jobs, datasets = list_jobs(variants, selection, preset_for, folder, plan.jobs, fixed=fixed, dry_run=dry_run)
+    if adapt_methods and any(len(job.config.targets) != 1 for job in jobs):
+        raise UserError("--adapt needs one target in every job. Choose it with --target, or leave out --adapt.")
     outcome = Outcome(folder, selection, jobs, keep)
     unfinished = _record_ended_jobs(outcome)
     outcome.earlier_values = _earlier_preset_values(outcome, datasets)
@@ -131,8 +136,10 @@ def run_sweep(
         for job in with_copied_methods(unfinished, folder)
     ]
     _train(outcome, tasks, executor, contests)
+    for method in adapt_methods:
+        _use_winners(outcome, executor, method)
     if options.get("explain"):
-        _explain_winners(outcome, executor)
+        _use_winners(outcome, executor)
     return outcome
 
 
@@ -225,16 +232,23 @@ def _train(outcome: Outcome, tasks: list[Task], executor: Executor, contests: di
             warn(f"{error} Until then, the runs that compete with it keep their models.")
 
 
-def _explain_winners(outcome: Outcome, executor: Executor) -> None:
+def _adapt_methods(names: Sequence[str], selection: str) -> list[str]:
+    if names and selection == "leave-one-out":
+        raise UserError("--adapt has no pair runs for leave-one-out to select by. Choose another --selection.")
+    return list(dict.fromkeys(choose(name, LABELS, "way to adapt") for name in names))
+
+
+def _use_winners(outcome: Outcome, executor: Executor, adapt: str | None = None) -> None:
+    """Adapts each selected run by that method or, without one, explains it."""
     contests = contests_of(outcome.folder, outcome.jobs, [outcome.selection])
     tasks = []
     for contest in dict.fromkeys(contests.values()):
         for run in contest.winners():
-            task = Task(outcome.folder, run.path.relative_to(outcome.folder).as_posix(), request=None)
+            task = Task(outcome.folder, run.path.relative_to(outcome.folder).as_posix(), request=None, adapt=adapt)
             if not task.has_ended():
                 tasks.append(task)
     if tasks:
-        say(f"Explaining {len(tasks):,} winning runs")
+        say(f"Adapting {len(tasks):,} winning runs by {adapt}" if adapt else f"Explaining {len(tasks):,} winning runs")
         _execute(outcome, tasks, executor)
 
 

@@ -21,32 +21,35 @@ Progress = Callable[[int, int], None]
 
 @dataclass(frozen=True)
 class Task:
-    """Training one job of a sweep, or explaining its run."""
+    """Training one job of a sweep, or adapting or explaining its run."""
 
     sweep: Path
     job: str
     """The run's folder inside the sweep's."""
     request: Request | None
-    """What to train, or None to explain the finished run."""
+    """What to train, or None to adapt or explain the finished run."""
     contest: Contest | None = None
     purpose: Purpose = "result"
     log: Sequence[str] = ()
     preset_changes: Mapping[str, Any] = field(default_factory=dict)
+    adapt: str | None = None
+    """The method by which to adapt the finished run to its target."""
 
     @property
     def name(self) -> str:
-        return self.job if self.request else f"{self.job} (explain)"
+        return self.job if self.request else f"{self.job} ({self.adapt or 'explain'})"
 
     @property
     def run(self) -> RunFolder:
-        return RunFolder(self.sweep / self.job)
+        """The run that the task makes or explains."""
+        return RunFolder(self.sweep / (f"{self.job}-{self.adapt}" if self.adapt else self.job))
 
     @property
     def error_file(self) -> Path:
         return self.sweep / "sweep.errors" / f"{digest_of(self.name)[:12]}.txt"
 
     def has_ended(self) -> bool:
-        return (self.run.result_file if self.request else self.run.explanation_file).exists()
+        return (self.run.result_file if self.request or self.adapt else self.run.explanation_file).exists()
 
     def perform(self, device: str, loaders: int | None, on_progress: Progress | None = None, devices: int = 1) -> None:
         """Does the task, and leaves any failure in `error_file`. Only an interruption and `Busy` are raised."""
@@ -82,6 +85,11 @@ class Task:
 
     def _work(self, device: str, loaders: int | None, on_progress: Progress | None, devices: int) -> None:
         self.error_file.unlink(missing_ok=True)
+        if self.adapt:
+            from dgcli.adaptation.adapt import adapt
+
+            adapt(self.sweep / self.job, method=self.adapt, out=self.run, device=device)
+            return
         if self.request is None:
             from dgcli.explain.explain import explain_run
 

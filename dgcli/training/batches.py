@@ -43,6 +43,7 @@ class Batches(ABC):
         self.sampler = _make_sampler(config, learner.sources)
         self.size = config.images_per_domain * (config.groups_per_step or len(splits.train))
         self._training_rows = np.sort(joined(splits.train))
+        self._target_rows = joined(splits.test) if config.sees_target else None
         self._open(model, splits, workers)
 
     @staticmethod
@@ -55,8 +56,8 @@ class Batches(ABC):
         """Fills the caches that the run reads, and sets `inputs`."""
 
     @abstractmethod
-    def _load(self, rows: np.ndarray, step: int) -> Tensor:
-        """Returns the step's `x` for these positions in the dataset."""
+    def _load(self, rows: np.ndarray, step: int, purpose: str = "augment") -> Tensor:
+        """Returns `x` for these positions in the dataset. The step and the purpose seed any augmentation."""
 
     @abstractmethod
     def share_with(self, group: Group) -> None:
@@ -103,7 +104,14 @@ class Batches(ABC):
             indices=indices,
             domains=choice.domains,
             draws=Draws(seed, step),
+            target=self._load_target(step),
         )
+
+    def _load_target(self, step: int) -> Tensor | None:
+        if self._target_rows is None:
+            return None
+        rows = seeded_rng(self.config.seed, "target", step).choice(self._target_rows, self.config.images_per_domain)
+        return self._load(rows, step, "augment target")
 
 
 class FeatureBatches(Batches):
@@ -121,7 +129,7 @@ class FeatureBatches(Batches):
         will_explain = bool(dataset.captions)
         self.inputs = model.extractor.features(dataset, model.preprocessing, rows, workers, keep_patches=will_explain)
 
-    def _load(self, rows: np.ndarray, step: int) -> Tensor:
+    def _load(self, rows: np.ndarray, step: int, purpose: str = "augment") -> Tensor:
         return self.inputs.load(rows)
 
     def share_with(self, group: Group) -> None:
@@ -153,7 +161,7 @@ class PixelBatches(Batches):
             cached = CachedImageInputs(dataset, kind, rows, model.preprocessing, self.device, workers)
             self.training_images = self.evaluation_images = cached
         elif kind == "resized":  # for training only, so that scores stay those of the images that `predict` would see
-            rows = joined(splits.train)
+            rows = joined(splits.train, splits.test if self.config.sees_target else {})
             self.training_images = CachedImageInputs(dataset, kind, rows, model.preprocessing, self.device, workers)
         for images in (self.training_images, self.evaluation_images):
             images.safe_augmentation = self.config.safe_augmentation
@@ -174,12 +182,14 @@ class PixelBatches(Batches):
             return map(self._exchange, in_threads(self._assemble_in_thread, steps, 1))
         return map(self.at, steps)
 
-    def _load(self, rows: np.ndarray, step: int) -> Tensor:
+    def _load(self, rows: np.ndarray, step: int, purpose: str = "augment") -> Tensor:
         is_augmented = self.config.hparams["data_augmentation"]
-        rng = seeded_rng(self.config.seed, "augment", step) if is_augmented else None
+        rng = seeded_rng(self.config.seed, purpose, step) if is_augmented else None
         return self._training.load_shard(rows, rng)
 
     def _exchange(self, batch: Batch) -> Batch:
+        if batch.target is not None:
+            batch = replace(batch, target=self._training.exchange(batch.target, self.config.images_per_domain))
         return replace(batch, x=self._training.exchange(batch.x, len(batch.y)))
 
     def _assemble_in_thread(self, step: int) -> Batch:
@@ -194,7 +204,7 @@ def _augmentation(config: RunConfig) -> list[str] | OwnAugmentation | None:
 
 
 def _rows_read_in_training(config: RunConfig, splits: Splits) -> np.ndarray:
-    tracked = (splits.test, splits.test_holdout) if config.request.track_target else ()
+    tracked = (splits.test, splits.test_holdout) if config.request.track_target or config.sees_target else ()
     return joined(splits.train, splits.validation, *tracked)
 
 

@@ -77,10 +77,10 @@ def merge(
 
 
 def _find_runs(paths: list[Path]) -> list[RunFolder]:
-    """Returns the runs at or under the paths, each once. A merged run counts only if it is named itself."""
+    """Returns the runs at or under the paths, each once. A merged or adapted run counts only if it is named itself."""
     runs = {}
     for path in paths:
-        inside = [run for run in runs_under(path) if run.path == path or not run.record.merged]
+        inside = [run for run in runs_under(path) if run.path == path or not (run.record.merged or run.record.adapted)]
         for run in inside or [find_run(path)]:
             runs[run.path.resolve()] = run
     return list(runs.values())
@@ -135,6 +135,9 @@ def _validation_score(run: RunFolder) -> float:
 
 
 def _check_records(runs: Sequence[RunFolder], *, same_start: bool) -> None:
+    for run in runs:
+        if run.record.adapted:
+            raise UserError(f"{run.path} was adapted to a site. Merge the runs first, and then adapt the result.")
     first = runs[0]
     for run in runs[1:]:
         for name, value_of in _MUST_MATCH.items():
@@ -256,4 +259,6 @@ def _merged_record(runs: Sequence[RunFolder], kept: Sequence[RunFolder], method:
         "command": shell_command(["dgcli", "merge", *(str(run.path) for run in runs), "--method", method]),
         "merged": Merged(digest=digest, kept=[str(run.path) for run in kept]),
     }
+    if any(record.saw_target for record in records):
+        changes["saw_target"] = True
     return first.model_copy(update=changes)

@@ -14,6 +14,7 @@ from dgcli.auto.budget import Budget
 from dgcli.auto.label_check import check_label
 from dgcli.config.resolve import resolve
 from dgcli.core.errors import UserError
+from dgcli.dataset.splits import joined
 from dgcli.runs.records import LabelCheck
 from dgcli.training import planning
 from tests.support.cli import dgcli
@@ -215,7 +216,11 @@ def test_two_devices_train_the_recipe_that_one_does(small_backbones):
 
 def test_more_minutes_plan_more_steps_and_flags_are_kept(monkeypatch):
     dataset = toy_dataset(per_class=5)
-    monkeypatch.setattr(planning, "_trial_logits", lambda *_: None)  # as if each had diverged
+
+    def undecided(trainer, averagings):
+        return [torch.zeros(len(joined(trainer.splits.validation)), 3)] * len(averagings)
+
+    monkeypatch.setattr(planning, "_trial_logits", undecided)
 
     def planned(**flags):
         config = resolve(Request(frozen=False, **flags), dataset, precision="float32")
@@ -225,6 +230,14 @@ def test_more_minutes_plan_more_steps_and_flags_are_kept(monkeypatch):
     assert "flip" not in planned(overrides={"safe_augmentation": True}).augment
     fixed = planned(steps=7, augment="blur", overrides={"lr": 0.5, "center_crop": 0.8})
     assert (fixed.steps, fixed.augment, fixed.hparams["lr"], fixed.center_crop) == (7, "blur", 0.5, 0.8)
+
+
+def test_a_recipe_that_diverged_in_its_trial_is_never_trained(monkeypatch, weak_frozen):
+    toy_dataset(per_class=5)
+    monkeypatch.setattr(planning, "_trial_logits", lambda *_: None)
+    assert "Lower lr" in train("--no-frozen", "--steps", 80, status=2).err
+    train("--image-size", 32, "--steps", 80)
+    assert "every fine-tuning diverged" in open_run().record["model_search"]["reason"]
 
 
 def test_few_minutes_leave_out_a_backbone_that_would_take_longer(monkeypatch, small_backbones):

@@ -54,7 +54,13 @@ SCENARIOS = {
     "compare": [PREPARE, A, B, ("compare", "runs/a", "runs/b", "--figures", "figures", *CPU)],
     "explain": [PREPARE, A, ("explain", "--cards", 4, "--limit", 9, *CPU)],
     "predict": [PREPARE, A, ("predict", "runs/a", "../files", "--out", "answers.csv", *CPU)],
+    "adapt": [
+        PREPARE,
+        A,
+        ("adapt", "runs/a", "../files/mid", "--labelled", "../files/mid", "--out", "site", *CPU),
+    ],
     "export": [PREPARE, A, ("export",)],
+    "export small": [PREPARE, A, ("export", "--small", "--minutes", 0.5, "--min-agreement", 0, *CPU)],
     "sweep": [PREPARE, ("sweep", *GRID, *FROZEN, "--steps", 80, *CPU, "--parallel", 1)],
     "merge": [PREPARE, A, B, ("merge", "runs/a", "runs/b", *CPU)],
     "report": [PREPARE, A, B, ("report", "--out", "report.html", "--plots", "plots")],
@@ -64,7 +70,7 @@ SCENARIOS = {
     "doctor": [("doctor", "--full", "--part", "installation", *CPU)],
 }
 """The last command of each is the one that is stopped."""
-SLOW = ("compare", "explain", "export", "sweep", "prepare cub-dg", "demo", "doctor")
+SLOW = ("compare", "explain", "export", "export small", "sweep", "prepare cub-dg", "demo", "doctor")
 """Stopped only on request. The tests of their own files stop several of them at chosen moments."""
 
 CLOCK = re.compile(rb'"(?:seconds|checksum)": [^,\n}]+')

@@ -33,7 +33,7 @@ from dgcli.core.kernels import kernel_fault
 from dgcli.core.log import logger
 from dgcli.explain import generator
 from dgcli.explain.claims import reader
-from dgcli.inference import export
+from dgcli.exporting import export, onnx_graph
 from dgcli.inference.loading import load_model
 from dgcli.models.backbones.base import Backbone
 from dgcli.runs.datasets import open_dataset
@@ -110,7 +110,7 @@ def trained_and_used(algo, **overrides):
 
 def exported():
     """It traces on the CPU, where only the operators of the pretence would be added."""
-    with mock.patch.object(export, "_to_onnx", _disable_current_modes()(export._to_onnx)):
+    with mock.patch.object(onnx_graph, "to_onnx", _disable_current_modes()(onnx_graph.to_onnx)):
         export.export(train("erm", steps=1))
 
 

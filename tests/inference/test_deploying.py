@@ -97,7 +97,7 @@ def test_the_calibration_file_keeps_its_tensor_names():
     toy_dataset()
     train()
     names = {"temperature", "centre", "training", "domains", "correct", "confidence", "familiarity", "strangeness"}
-    assert load_file("runs/toy/calibration.safetensors").keys() == names | {"labels", "predicted"}
+    assert load_file("runs/toy/calibration.safetensors").keys() == names | {"labels", "predicted", "logits"}
 
 
 def test_the_csv_keeps_names_as_text_and_replaces_no_file_of_the_users():

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 from PIL import Image
 
-from dgcli.inference import export
+from dgcli.exporting import export, onnx_graph
 from tests.support.cli import dgcli
 from tests.support.small_models import save_small_dinov2, save_small_siglip
 from tests.support.toy import FINE_TUNE, FROZEN, toy_dataset
@@ -59,7 +59,7 @@ def test_the_file_answers_as_predict_does(kind):
 @pytest.mark.slow
 def test_a_file_that_differs_is_not_kept_and_telemetry_is_off_meanwhile(monkeypatch):
     train(*FROZEN, "--steps", 20)
-    to_onnx = export._to_onnx
+    to_onnx = onnx_graph.to_onnx
     switches = []
 
     def export_then_change(serving, example):
@@ -68,7 +68,7 @@ def test_a_file_that_differs_is_not_kept_and_telemetry_is_off_meanwhile(monkeypa
         serving.model.network.classifier.weight.detach().neg_()
         return graph
 
-    monkeypatch.setattr(export, "_to_onnx", export_then_change)
+    monkeypatch.setattr(onnx_graph, "to_onnx", export_then_change)
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "the user's")
     assert "differ from the run's" in dgcli("export", status=1).err
     assert not list(Path().glob("*.onnx*"))

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageCms
 
 from dgcli.data.transforms import Preprocessing
 from dgcli.dataset.manifest import Scale
-from dgcli.inference.export import _resize_rule
+from dgcli.exporting.onnx_graph import resize_rule
 from dgcli.inference.images import Pixels, given_images
 from tests.support.needs import ROOT
 
@@ -62,7 +62,7 @@ def write_images():
 def test_the_example_reads_every_kind_of_file_as_predict_does(transform, scale):
     read, resize = example()
     preprocessing = Preprocessing(24, transform, (0, 0, 0), (1, 1, 1), scale)
-    rule = json.loads(json.dumps(_resize_rule(preprocessing)))
+    rule = json.loads(json.dumps(resize_rule(preprocessing)))
     files = write_images()
     expected = Pixels(given_images(files), preprocessing, torch.device("cpu")).load(np.arange(len(files)))
     for file, pixels in zip(files, expected.numpy(), strict=True):

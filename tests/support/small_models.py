@@ -1,6 +1,7 @@
 """Randomly initialised models of the kinds that the model search tries, small enough to run in a moment."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -53,4 +54,5 @@ def use_small_candidates(monkeypatch):
     monkeypatch.setattr(candidates, "FROZEN", ((siglip,), (dinov2,)))
     monkeypatch.setattr(candidates, "TUNABLE", tunable)
     monkeypatch.setattr(candidates, "CONVOLUTIONAL", resnet)
+    monkeypatch.setattr(candidates, "STUDENT", replace(tunable[0], tuned_blocks=0))
     return names

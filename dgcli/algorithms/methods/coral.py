@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from dgcli.algorithms.base import Loss, Needs, Outputs
@@ -27,12 +27,18 @@ class CORAL(Penalty):
     @dataclass(frozen=True)
     class Hparams:
         mmd_gamma: float = hparam(1.0, "Weight of the distance between sources.", log10(-1, 1))
+        unlabelled_target: bool = hparam(False, "Align the target's unlabelled images too: domain adaptation.")
 
     hp: Hparams
 
+    @classmethod
+    def needs_for(cls, hp: Hparams) -> Needs:
+        return replace(cls.needs, sources=1, target=True) if hp.unlabelled_target else cls.needs
+
     def losses(self, out: Outputs) -> dict[str, Loss]:
-        features = out.batch.by_domain(out.features)
-        sources, size, width = features.shape
+        size = len(out.features) // len(out.batch.domains)
+        features = self.learner.with_target(out.features, out.batch).unflatten(0, (-1, size))
+        sources, _, width = features.shape
         means = features.mean(1, keepdim=True)
         centred = (features - means).flatten(0, 1)
         # Inner products of the covariances, from N x N products of samples in place of D x D matrices.

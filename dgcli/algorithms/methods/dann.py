@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,6 +12,7 @@ from dgcli.algorithms.base import Batch, LoggedValues, Needs
 from dgcli.algorithms.hparams import choice, hparam, log2, log10
 from dgcli.algorithms.lazy import F, nn, torch
 from dgcli.algorithms.roles import Update
+from dgcli.core.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,14 +53,19 @@ class DANN(Update):
         form: Literal["domainbed", "gvrt"] = hparam(
             "domainbed", "Whose implementation to follow. The GVRT paper's updates both networks on every batch."
         )
+        unlabelled_target: bool = hparam(False, "Align the target's unlabelled images too: domain adaptation.")
 
     hp: Hparams
+
+    @classmethod
+    def needs_for(cls, hp: Hparams) -> Needs:
+        return replace(cls.needs, sources=1, target=True) if hp.unlabelled_target else cls.needs
 
     def setup(self) -> None:
         hp = self.hp
         outputs = len(self.learner.sources.pools)
-        if hp.form == "gvrt":
-            outputs += 1  # their discriminator has an output for the target
+        if hp.unlabelled_target or hp.form == "gvrt":  # whose discriminator always has an output for the target
+            outputs += 1
         widths = [self.network.architecture.features, *[hp.mlp_width] * (hp.mlp_depth - 1), outputs]
         self.discriminator = self.keep("discriminator", nn.ModuleList(nn.Linear(a, b) for a, b in pairwise(widths)))
         self.adversary_optimizer = self.learner.optimization.make(
@@ -75,11 +81,12 @@ class DANN(Update):
         if self.hp.form == "domainbed" and is_discriminator_turn:
             with torch.no_grad():
                 features = self.learner.features(batch)
-            return self._step_discriminator(features, batch)
+            return self._step_discriminator(self.learner.with_target(features, batch), batch)
         out = self.learner.forward(batch)
-        discriminator_logged = self._step_discriminator(out.features, batch) if self.hp.form == "gvrt" else {}
+        features = self.learner.with_target(out.features, batch)
+        discriminator_logged = self._step_discriminator(features, batch) if self.hp.form == "gvrt" else {}
         objective, logged = self.learner.objective(out)
-        loss = objective - self.hp.lambda_ * self._domain_loss(out.features, batch)
+        loss = objective - self.hp.lambda_ * self._domain_loss(features, batch)
         self.learner.minimize(loss)
         return {**discriminator_logged, **logged, "gen_loss": loss}
 
@@ -93,7 +100,8 @@ class DANN(Update):
         hidden = inputs
         for layer in self.discriminator[:-1]:
             hidden = F.relu(F.dropout(layer(hidden), self.hp.mlp_dropout))
-        domains = self.learner.tensor(batch.domain_labels)
+        of_target = np.full(len(features) - len(batch.labels), len(self.learner.sources.pools))
+        domains = self.learner.tensor(np.append(batch.domain_labels, of_target))
         logits = self.discriminator[-1](hidden)
         losses = F.cross_entropy(logits, domains, reduction="none")
         loss = self._reduce(losses, batch)
@@ -122,6 +130,11 @@ class CDANN(DANN):
     title = "Deep Domain Generalization via Conditional Invariant Adversarial Networks"
     url = "https://openaccess.thecvf.com/content_ECCV_2018/papers/Ya_Li_Deep_Domain_Generalization_ECCV_2018_paper.pdf"
     summary = "Makes the class-conditional feature distributions domain-invariant by adversarial training."
+
+    @classmethod
+    def check(cls, hp: DANN.Hparams, has_captions: bool) -> None:
+        if hp.unlabelled_target:
+            raise UserError("CDANN needs each image's class, so it cannot take an unlabelled target. Use dann.")
 
     def setup(self) -> None:
         shape = self.network.architecture

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dgcli.algorithms.base import Loss, Needs, Outputs
 from dgcli.algorithms.hparams import hparam, log10
@@ -25,12 +25,18 @@ class MMD(Penalty):
     @dataclass(frozen=True)
     class Hparams:
         mmd_gamma: float = hparam(1.0, "Weight of the distance between sources.", log10(-1, 1))
+        unlabelled_target: bool = hparam(False, "Align the target's unlabelled images too: domain adaptation.")
 
     hp: Hparams
 
+    @classmethod
+    def needs_for(cls, hp: Hparams) -> Needs:
+        return replace(cls.needs, sources=1, target=True) if hp.unlabelled_target else cls.needs
+
     def losses(self, out: Outputs) -> dict[str, Loss]:
-        sources = len(out.batch.domains)
-        products = out.features @ out.features.T
+        features = self.learner.with_target(out.features, out.batch)
+        sources = len(out.batch.domains) + int(self.hp.unlabelled_target)
+        products = features @ features.T
         norms = products.diagonal()
         distances = (norms[:, None] + norms - 2 * products).clamp(min=1e-30)
         # The floor keeps the exponentials clear of denormal numbers, which are very slow on a CPU.

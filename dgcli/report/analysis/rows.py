@@ -135,6 +135,8 @@ def label_of(setup: Setup, differs: dict[str, Any]) -> str:
         remarks.append(format_settings(differs))
     if setup.transductive:
         remarks.append("transductive")
+    if setup.saw_target:
+        remarks.append("saw the target")
     return f"{setup.method_label} ({', '.join(remarks)})" if remarks else setup.method_label
 
 

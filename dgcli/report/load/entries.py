@@ -64,6 +64,7 @@ class Setup:
     settings: dict[str, Any]
     overrides: dict[str, Any]
     transductive: bool = False
+    saw_target: bool = False
     sources: tuple[str, ...] = ()
     """Empty when a run trains on every domain but its target."""
     code: dict[str, str] = field(default_factory=dict)

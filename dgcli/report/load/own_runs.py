@@ -37,10 +37,11 @@ def _unfinished_entry(run: RunFolder, record: RunRecord, selection: str) -> Entr
     # A user's own split gets a row, except under leave-one-out, which can only use it as a pair.
     could_be_pair = len(record.targets) == 2 and not record.request.sources
     pair = record.purpose == "leave-one-out" or (could_be_pair and selection == "leave-one-out")
+    is_for_a_site = record.adapted and not record.adapted.files.are_the_target  # and so has no test
     entry = Entry(
         path=run.path,
         setup=_setup(record, pair),
-        targets=tuple(record.targets),
+        targets=() if is_for_a_site else tuple(record.targets),
         trial=record.trial,
         draw=record.draw,
         seed=record.seed,
@@ -77,6 +78,7 @@ def _setup(record: RunRecord, pair: bool) -> Setup:
         settings={name: value for name, value in record.before_search().settings.items() if name not in derived},
         overrides=record.overrides,
         transductive=record.transductive,
+        saw_target=record.saw_target,
         sources=fixed_sources(data, tuple(record.sources), tuple(record.targets), pair),
         code=record.code,
     )

@@ -129,6 +129,8 @@ def _protocol_notes(report: Report, rows: Sequence[Row]) -> list[str]:
         notes.append("Runs that differ only in their seed count as further trials.")
     if any(row.setup.transductive for row in rows):
         notes.append("A transductive method looks at other test images when it predicts.")
+    if any(row.setup.saw_target for row in rows):
+        notes.append("A row that saw the target learnt from the test images, without their labels.")
     return notes + row_warning_notes(rows)
 
 
@@ -223,6 +225,8 @@ def _versus_notes(versus: Comparison, rows: Sequence[Row], differences: dict[Row
     without_baseline = [row.label for row in others if row not in compared]
     if without_baseline:
         notes.append(f"No {versus.name} row shares the settings of: {'; '.join(without_baseline)}.")
+    if any(row.setup.saw_target for row in rows):
+        notes.append("A row that saw the target learnt from the test images, without their labels.")
     return notes + row_warning_notes([*differences, *(versus.baselines[row] for row in differences)])
 
 

@@ -67,6 +67,7 @@ def _row_json(report: Report, row: Row) -> Json:
         "differs": row.differs,
         "sources": setup.sources,
         "transductive": setup.transductive,
+        "saw_target": setup.saw_target,
         "settings": setup.settings,
         "overrides": setup.overrides,
         "code": setup.code,
