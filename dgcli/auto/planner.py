@@ -28,6 +28,7 @@ _TRIAL_SHARE = 0.07
 _VIEWS_SHARE = 0.15
 _USUAL_TRAINING_SHARE = 0.45
 _LEAST_TRAINING_SHARE = 0.25
+_DISTILLING_SHARE = 0.95
 
 _BATCH_SIZE = {"cuda": 32}
 _SMALL_BATCH_SIZE = 18
@@ -69,6 +70,12 @@ class Planner:
         steps = max(min(int(seconds / self._step_seconds(winner)), self._enough_steps(config)), FEWEST_STEPS)
         settings = winner.settings | schedule(self.given.get("steps", steps))
         return winner.score.candidate.model_copy(update={"settings": settings})
+
+    def longest_schedule(self, racer: Racer) -> dict[str, int]:
+        """Returns the steps that the remaining time pays for, if there is little to score afterwards."""
+        affordable = int(_DISTILLING_SHARE * self.board.budget.left / self._step_seconds(racer))
+        steps = min(affordable, 2 * self._enough_steps(self.configured(racer.settings)))
+        return schedule(max(steps, FEWEST_STEPS))
 
     def configured(self, settings: dict[str, Any]) -> RunConfig:
         """Returns the run with this recipe, and without all that the choice must not depend on."""

@@ -6,7 +6,6 @@
 4. The winner gets the time that is left, unless a frozen backbone is clearly better.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -59,12 +58,12 @@ def search_models(
 
 
 def recipe_for(network: candidates.Tunable, config: RunConfig, splits: Splits, device: torch.device) -> dict[str, Any]:
-    """Returns the settings to fine-tune one network with: its framing, its augmentation and its steps."""
+    """Returns the settings to distil into one network with, among them its augmentation and its steps."""
     budget = Budget.of(config.minutes, device, config.precision)
     tuning = TuningStage(Scoreboard(config, draw_sample(config.dataset, splits), device, None, budget), [network])
     probe = tuning.first_probe()
     assert probe, "a backbone that the config names is loaded, or raises"
-    return tuning.planner.plan(replace(probe, settings=probe.settings | tuning.augmentation(probe))).settings
+    return probe.settings | tuning.augmentation(probe) | tuning.planner.longest_schedule(probe)
 
 
 def _choose(board: Scoreboard, tuning: TuningStage | None, run_trial: RunTrial | None) -> tuple[Candidate, str]:

@@ -115,11 +115,16 @@ def _refuse_poor_copy(part: HeldOut, min_agreement: float) -> None:
     agreement = min(part["agreement"], part["balanced_agreement"])
     is_as_accurate = part.get("balanced_accuracy", -1) >= part.get("run_balanced_accuracy", 0) - _ACCURACY_TOLERANCE
     if agreement < min_agreement and not is_as_accurate:
+        accuracies = ""
+        if "balanced_accuracy" in part:
+            accuracies = (
+                f" Its balanced accuracy is {part['balanced_accuracy']:.1%}, to {part['run_balanced_accuracy']:.1%}."
+            )
         raise DgcliError(
             f"The small network is a poor copy, so no file was written. Of {part['images']:,} held-out images of the "
             f"{part['name']}, it gives the run's answer on {part['agreement']:.1%}, and "
-            f"{part['balanced_agreement']:.1%} by class, where {min_agreement:.0%} is needed. Give it more --images or "
-            "--minutes, lower --min-agreement, or export without --small."
+            f"{part['balanced_agreement']:.1%} by class, where {min_agreement:.0%} is needed.{accuracies} Give it "
+            "more --images or --minutes, lower --min-agreement, or export without --small."
         )
 
 

@@ -73,19 +73,19 @@ def distil(
 
 
 def _trainer(run: RunFolder, lessons: Lessons, minutes: float, device: torch.device) -> Trainer:
-    """A fine-tuned run passes on its framing and its augmentation. For another, probes choose them."""
+    """The run passes on its framing, and any named augmentation. Otherwise probes choose that."""
     settings = run.record.settings
     network = candidates.STUDENT
-    overrides = {"selection_margin": 0.99}  # the last step is kept, so the held-out images choose nothing
+    # The margin keeps the last step, so the held-out images select nothing.
+    overrides = {"selection_margin": 0.99, "center_crop": settings["center_crop"]}
     if settings["augment"] != "default" and not is_augment_file(settings["augment"]):
-        overrides |= {name: settings[name] for name in ("augment", "center_crop")}
+        overrides["augment"] = settings["augment"]
     request = Request(
         preset="auto", backbone=network.backbone, frozen=False, targets=("none",), minutes=minutes, overrides=overrides
     )
     config = resolve_for_device(request, lessons.dataset, device)
     near_copies = find_near_copies(config)
     splits = split_dataset(config, near_copies)
-    say("Choosing how to frame and augment the images")
     config = resolve_for_device(request, lessons.dataset, device, recipe_for(network, config, splits, device))
 
     trainer = Trainer(replace(config, methods=[_Distillation]), device, near_copies=near_copies, splits=splits)

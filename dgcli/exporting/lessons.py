@@ -31,6 +31,8 @@ _FEWEST_SITE_IMAGES = 40
 _HELD_OUT_OF_SITE = 4
 """One of every so many."""
 _LABEL_SMOOTHING = 0.05
+_LABEL_WEIGHT = 0.5
+"""Beside the run's probabilities. A small network cannot learn a large one's mistakes, and need not."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class _Part:
     domain: str
     files: list[Path]
     is_held_out: np.ndarray
+    answers: Tensor
     probabilities: Tensor
     true_labels: np.ndarray
 
@@ -80,7 +83,7 @@ def gather_lessons(run: RunFolder, teacher: Model, calibration: Calibration, sit
     dataset = dataset_of_files([file.absolute() for part in parts for file in part.files], teacher.classes)
     samples = replace(
         dataset.samples,
-        label=probabilities.argmax(1).tolist(),
+        label=torch.cat([part.answers for part in parts]).tolist(),
         domain=[number for number, part in enumerate(parts) for _ in part.files],
         split=["validation" if is_held else "train" for part in parts for is_held in part.is_held_out],
     )
@@ -126,13 +129,13 @@ def _source_part(run: RunFolder, dataset: Dataset, teacher: Model, calibration: 
     training = training[:: math.ceil(len(training) / _MOST_TRAINING_IMAGES)]
     rows = np.concatenate([training, subsample(splits.validation)])
     labels = np.asarray(dataset.samples.label)[rows]
-    if run.record.adapted:  # whose answers suit its site, and no longer the sources
-        one_hot = F.one_hot(torch.from_numpy(labels), len(teacher.classes))
-        probabilities = (1 - _LABEL_SMOOTHING) * one_hot + _LABEL_SMOOTHING / len(teacher.classes)
-    else:
-        probabilities = _answers(teacher, calibration, dataset, rows)
+    one_hot = F.one_hot(torch.from_numpy(labels), len(teacher.classes))
+    smoothed = (1 - _LABEL_SMOOTHING) * one_hot + _LABEL_SMOOTHING / len(teacher.classes)
+    # An adapted run's answers suit its site, and no longer the sources.
+    of_run = smoothed if run.record.adapted else _probabilities(teacher, calibration, dataset, rows)
+    files = [dataset.image_path(row) for row in rows]
     is_held_out = np.arange(len(rows)) >= len(training)
-    return _Part(SOURCES, [dataset.image_path(row) for row in rows], is_held_out, probabilities, labels)
+    return _Part(SOURCES, files, is_held_out, of_run.argmax(1), of_run.lerp(smoothed, _LABEL_WEIGHT), labels)
 
 
 def _site_part(site: Site, teacher: Model, calibration: Calibration) -> _Part:
@@ -141,10 +144,11 @@ def _site_part(site: Site, teacher: Model, calibration: Calibration) -> _Part:
     if site.is_labelled.mean() <= 0.5:
         is_held_out |= site.is_labelled
     files = [site.dataset.image_path(row) for row in site.rows]
-    return _Part(SITE, files, is_held_out, _answers(teacher, calibration, site.dataset, site.rows), site.labels)
+    of_run = _probabilities(teacher, calibration, site.dataset, site.rows)
+    return _Part(SITE, files, is_held_out, of_run.argmax(1), of_run, site.labels)
 
 
-def _answers(teacher: Model, calibration: Calibration, dataset: Dataset, rows: np.ndarray) -> Tensor:
+def _probabilities(teacher: Model, calibration: Calibration, dataset: Dataset, rows: np.ndarray) -> Tensor:
     inputs = fitting_inputs(teacher, dataset, rows)
     with progress("Asking the run", len(rows)) as meter:
         _, logits = all_outputs(teacher.network, inputs, rows, None, meter)
