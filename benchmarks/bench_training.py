@@ -3,13 +3,17 @@
 A run is shortened, and its dataset with it, so that it scores as many images per training image as a full PACS run.
 """
 
+from functools import partial
+
 import torch
 
 from benchmarks.pacs_like import pacs_like
 from benchmarks.rows import Row
-from benchmarks.timing import DEVICE, step_seconds, untrained
+from benchmarks.timing import DEVICE, seconds, step_seconds, untrained
+from dgcli.config.resolve import resolve
 from dgcli.core.devices import fastest_precision
 from dgcli.doctor.speed import IMAGES_PER_STEP, plain_seconds, run_seconds
+from dgcli.training.trainer import Trainer
 
 
 def compare(architecture, steps, device):
@@ -34,8 +38,21 @@ def compare(architecture, steps, device):
             )
 
 
+def augmentation(device):
+    """Loading and augmenting a batch with all that `auto` may choose, beside DomainBed's augmentation."""
+    dataset = pacs_like(192)
+    rates = []
+    for augment in ("flip+rotate+zoom+light+stain+blur+noise", "default"):
+        request = untrained("erm", dataset, "tiny-cnn", device, augment=augment)
+        batches = Trainer(resolve(request, dataset), torch.device(device)).batches
+        rates.append(batches.size / seconds(partial(batches.at, 0), repeats=5))
+    shown = (f"{rate:,.0f} images/s" for rate in rates)
+    return Row(f"Targeted augmentation, 224 px, {device}", *shown, f"{rates[0] / rates[1]:.1f}×", "1×")
+
+
 def measure():
     if DEVICE == "cuda":
         yield from compare("resnet50", 400, "cuda")
     else:
         yield from compare("resnet18", 8, "cpu")
+    yield augmentation(DEVICE)

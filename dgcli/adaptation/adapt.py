@@ -26,6 +26,11 @@ from dgcli.models.model import Model
 from dgcli.runs.folder import RunFolder, find_run
 from dgcli.runs.records import Adapted, ExpectedAccuracy, Result, Scores, SiteFiles
 
+_UNLABELLED_IMAGES = 500
+_UNLABELLED_PER_CLASS = 20
+"""More than the larger of these would take longer, and tell little more."""
+_FEWEST_LABELS_TO_CALIBRATE = 10
+
 
 class Adaptation(TypedDict):
     """The result of `adapt`. docs/adapting.md describes each key."""
@@ -79,7 +84,8 @@ def adapt(
     )
     model = load_model(original, device)
     calibration = _check_adaptable(original, model)
-    site = read_site(original, files) if files.paths or files.labelled else target_site(original)
+    most_unlabelled = max(_UNLABELLED_IMAGES, _UNLABELLED_PER_CLASS * len(model.classes))
+    site = target_site(original) if files.are_the_target else read_site(original, files, most_unlabelled)
 
     digest = _identity(original, method, site)
     new = RunFolder(Path(out) if out else runs_dir() / f"{original.path.resolve().name}-adapted-{digest[:6]}")
@@ -135,7 +141,8 @@ def _adapt(evidence: Evidence, method: str, files: SiteFiles, digest: str) -> tu
     expected = None
     if choice.held_out_logits is not None:
         expected = estimates.expected_accuracy(labels, choice.held_out_logits, classes)
-        calibration = calibration.with_labels(choice.held_out_logits, torch.from_numpy(labels))
+        if len(labels) >= _FEWEST_LABELS_TO_CALIBRATE:
+            calibration = calibration.with_labels(choice.held_out_logits, torch.from_numpy(labels))
     changed = (logits.argmax(1) != before).float().mean().item()
     if choice.method != "none" or len(labels):
         if choice.held_out_logits is not None:  # the model is surer of the images that it learnt

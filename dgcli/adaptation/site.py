@@ -27,8 +27,6 @@ from dgcli.runs.seen import read_seen
 UNLABELLED = -1
 
 _FEWEST_IMAGES = 10
-_MOST_UNLABELLED = 2000
-"""More would take longer, and tell no more."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ def target_site(run: RunFolder) -> Site:
     return Site(dataset, rows, np.full(len(rows), UNLABELLED), content_digests(dataset, rows)[rows])
 
 
-def read_site(run: RunFolder, files: SiteFiles) -> Site:
+def read_site(run: RunFolder, files: SiteFiles, most_unlabelled: int) -> Site:
     """Reads and checks the user's images. Each counts once, and neither their names nor their order matter."""
     classes = run.record.dataset["classes"]
     labelled = _read_labels(files, classes) if files.labelled else {}
@@ -85,9 +83,9 @@ def read_site(run: RunFolder, files: SiteFiles) -> Site:
             f"{counted(len(site.rows), 'different image')} of the site cannot show how it differs. Give at least "
             f"{_FEWEST_IMAGES}, and a hundred or more if you can."
         )
-    surplus = np.flatnonzero(~site.is_labelled)[_MOST_UNLABELLED:]
+    surplus = np.flatnonzero(~site.is_labelled)[most_unlabelled:]
     if len(surplus):
-        say(f"Using {_MOST_UNLABELLED:,} of the {_MOST_UNLABELLED + len(surplus):,} unlabelled images")
+        say(f"Using {most_unlabelled:,} of the {most_unlabelled + len(surplus):,} unlabelled images")
     return site.subset(np.delete(np.arange(len(site.rows)), surplus))
 
 

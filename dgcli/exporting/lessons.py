@@ -114,7 +114,7 @@ def _find_site(run: RunFolder, paths: list[Path]) -> Site | None:
             f"{run.path} was adapted to {missing[0]}, which --small needs and is not here. Export from the folder "
             "where you adapted it, or adapt again. --images takes the place of the unlabelled ones."
         )
-    site = target_site(run) if files.are_the_target else read_site(run, files)
+    site = target_site(run) if files.are_the_target else read_site(run, files, _MOST_TRAINING_IMAGES)
     if len(site.rows) < _FEWEST_SITE_IMAGES:
         raise UserError(
             f"{len(site.rows)} images of the site are too few to teach a network and to check it. Give at least "

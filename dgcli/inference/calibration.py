@@ -107,11 +107,15 @@ class Calibration:
 
     def for_site(self, features: Tensor, logits: Tensor) -> Self:
         """Returns the calibration that takes these images of a site for usual."""
+        rows = subsample({"site": np.arange(len(features))})
+        features = features[rows]
         centre = features.mean(0)
         bank = centred(features, centre)
         similarities, _ = nearest(bank, bank, _NEIGHBOURS + 1)
         outlier_scores = 1 - similarities[:, 1:].mean(1)  # the nearest is the image itself
-        return replace(self, centre=centre, training=bank.half(), outlier_scores=outlier_scores, site_logits=logits)
+        return replace(
+            self, centre=centre, training=bank.half(), outlier_scores=outlier_scores, site_logits=logits[rows]
+        )
 
     @property
     def usual(self) -> Usual:
@@ -170,7 +174,10 @@ class Calibration:
         """Returns the calibration with `logits`. If the run stored none, they are computed from its dataset."""
         if self.logits is not None or run.record.adapted:
             return self
-        return self.on_sources(run, model)
+        try:
+            return self.on_sources(run, model)
+        except UserError as error:
+            raise UserError(f"--recall needs the validation images of {run.path}. {error}") from None
 
     @classmethod
     def on_sources(cls, run: RunFolder, model: Model) -> Self:

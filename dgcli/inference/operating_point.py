@@ -39,7 +39,7 @@ def at_recall(
     """Returns the thresholds with that operating point, and what it costs."""
     name, wanted = check_recall(recall, classes)
     if calibration is None or calibration.logits is None or calibration.labels is None:
-        raise UserError("--recall needs the run's validation images. Use the run beside its dataset.")
+        raise UserError("--recall needs labelled images: the run's dataset, or some given to `dgcli adapt --labelled`.")
     label = classes.index(name)
     logits = calibration.logits
     is_positive = calibration.labels == label

@@ -8,7 +8,9 @@ import pytest
 from PIL import Image
 
 import dgcli as api
+from dgcli.sweep.local import Local
 from tests.support.cli import dgcli
+from tests.support.sweeps import Inline
 from tests.support.toy import FROZEN, drawn_dataset
 
 WARMTH = {"cold": -20, "warm": 20}
@@ -46,7 +48,7 @@ def on_site(run):
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+    return {file.name: file.read_bytes() for file in Path(folder).glob("*.*")}
 
 
 @pytest.fixture
@@ -86,6 +88,7 @@ def test_shift_suggests_it_and_then_takes_the_site_for_usual(old):
     assert dgcli("shift", "new", noise(), *CPU, "--json").json["shifted"]
 
 
+@pytest.mark.slow
 def test_labelled_images_are_never_scored_and_a_table_gives_what_folders_do(old):
     copy_some("checked", range(6))
     result = adapt("--labelled", "checked").json
@@ -96,6 +99,7 @@ def test_labelled_images_are_never_scored_and_a_table_gives_what_folders_do(old)
     assert on_site("old")["n"] - len(used) <= scores["n"] < on_site("old")["n"]
     assert dgcli("evaluate", "new", "--dataset", "drawn", *CPU, "--json").json["domains"]["site"]["n"] == scores["n"]
     assert dgcli("compare", "new", "old", "--domain", "site", *CPU, "--json").json["n"] == 60 - len(used)
+    assert dgcli("explain", "--run", "new", "--cards", 1, *CPU, "--json").json["images"] == scores["n"]
     assert dgcli("report", "--json", "new", "old").json["problems"] == []
 
     rows = [f"{path.as_posix()};{path.parent.name.upper()}" for path in sorted(used, reverse=True)]
@@ -149,18 +153,19 @@ def test_images_of_something_else_are_doubted(old):
 
 
 @pytest.mark.slow
-def test_a_sweep_adapts_its_winners_and_the_report_marks_them():
+def test_a_sweep_adapts_its_winners_and_the_report_marks_them(monkeypatch):
+    monkeypatch.setattr(Local, "execute", lambda _, *arguments, **options: Inline().execute(*arguments, **options))
     drawn_dataset(square, dict.fromkeys(WARMTH, 15), domains=("a", "b", "site"))
-    flags = ("--target", "site", "--trials", 1, "--steps", 40, *FROZEN, *CPU, "--parallel", 1)
-    dgcli("sweep", "--algo", "erm,coral", "--adapt", "centring", *flags)
+    flags = ("--target", "site", "--trials", 2, "--steps", 20, *FROZEN, *CPU)
+    dgcli("sweep", "--algo", "erm", "--draws", 2, "--adapt", "centring", *flags)
     dgcli("sweep", "--algo", "coral", "--set", "unlabelled_target=true", *flags)
     report = dgcli("report", "runs/sweep", "--json").json
+    assert report["problems"] == []
+    assert len(list(Path("runs/sweep").rglob("site-unlabelled.npy"))) == 2
     rows = {row["label"]: row for row in report["rows"]}
     assert {label: row["saw_target"] for label, row in rows.items()} == {
         "ERM": False,
-        "CORAL": False,
         "Centring(ERM) (saw the target)": True,
-        "Centring(CORAL) (saw the target)": True,
         "CORAL (unlabelled_target=true, saw the target)": True,
     }
     accuracy = {label: row["cells"][-1]["mean"] for label, row in rows.items()}

@@ -225,13 +225,17 @@ def _traits(operator):
     )
 
 
+def _is_channels_last(tensor):
+    return not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
+
+
 def _check_for_mps(operator, arguments):
     """Operators are checked under CUDA too, so that each method runs only once."""
     if not _traits(operator).is_on_mps:
         _note(f"MPS lacks {operator.__name__.removesuffix('.default')}")
     if operator is aten.native_batch_norm_backward.default and Gpu.device == MPS and not arguments[1].is_contiguous():
         _note("MPS gets channels-last batch norm wrong")
-    if operator is aten.convolution.default and Gpu.device == MPS and not arguments[1].is_contiguous():
+    if operator is aten.convolution.default and Gpu.device == MPS and _is_channels_last(arguments[1]):
         _note("channels-last weights would pass that layout on to MPS's norms")
 
 

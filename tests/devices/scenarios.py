@@ -31,6 +31,7 @@ from dgcli.config.resolve import resolve, resolve_for_device
 from dgcli.core.devices import find_device
 from dgcli.core.kernels import kernel_fault
 from dgcli.core.log import logger
+from dgcli.data.transforms import AUGMENTATIONS
 from dgcli.explain import generator
 from dgcli.explain.claims import reader
 from dgcli.exporting import export, onnx_graph
@@ -58,6 +59,7 @@ VARIANTS = [
     ("mixstyle", {"mix": "cross-domain"}),
     ("mtl", {"as_released": True}),
     ("ridg", {"invariant": "feature+logit", "centre": "first"}),
+    ("dann", {"unlabelled_target": True}),
     ("sagnet", {"form": "gvrt"}),
     ("selfreg", {"form": "ridg"}),
     ("mldg", {"precision": "float16", "pairs": "split"}),
@@ -112,6 +114,14 @@ def exported():
     """It traces on the CPU, where only the operators of the pretence would be added."""
     with mock.patch.object(onnx_graph, "to_onnx", _disable_current_modes()(onnx_graph.to_onnx)):
         export.export(train("erm", steps=1))
+
+
+def adapted():
+    run = train("erm", steps=1)
+    for name in ("tent", "t3a", "coral"):
+        dgcli.adapt(run, method=name)
+    site = f"toy-images/{dgcli.open_run(run).record['targets'][0]}"
+    dgcli.predict(dgcli.adapt(run, labelled=site)["run"], IMAGES, recall={"red": 0.5})
 
 
 def out_of_memory():
@@ -189,6 +199,18 @@ def scenarios():
     for device, model in itertools.product((CUDA, MPS), ("cyclegan", "wct", "whitebox")):
         yield device, model, partial(styled, model)
     yield CUDA, "strokes", painted
+    yield CUDA, "adapt", adapted
+    recipe = {
+        "optimizer": "adamw",
+        "clip_norm": 1,
+        "linear_probe": True,
+        "wise_ft": 0.3,
+        "views": 4,
+        "pooling": "patches",
+    }
+    recipe |= {"selection_metric": "balanced_accuracy", "augment": "+".join(AUGMENTATIONS), "center_crop": 0.75}
+    for device in (CUDA, MPS):
+        yield device, "a recipe of auto", partial(train, "ridg", augmentation="domainbed", **recipe)
     yield CUDA, "export", exported  # late, since its imports would slow every collection
     for bug in ("Mixes", "Waits", "WaitsInBackward", "Lacks", "Doubles"):
         yield CUDA, f"planted {bug}", partial(method, f"{PLANTED}:{bug}")

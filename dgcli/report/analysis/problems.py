@@ -43,7 +43,7 @@ def _problems_of_run(entry: Entry) -> Iterator[Problem]:
 
 def _missing_draws(row: Row) -> Iterator[Problem]:
     """Yields the gaps in a row that no sweep planned. It is taken to want each draw for each trial and target."""
-    entries = [entry for entry in row.entries if not entry.pair]
+    entries = [entry for entry in row.entries if not entry.pair and not entry.adapted]
     jobs = {(target, entry.trial, entry.draw) for entry in entries for target in entry.targets}
     targets = [target for target in row.targets if target in row.tried_targets]
     trials = sorted({entry.trial for entry in entries})

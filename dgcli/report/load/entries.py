@@ -110,6 +110,8 @@ class Entry:
     command: str
     pair: bool = False
     """Whether it holds out two domains, for the leave-one-out rule."""
+    adapted: bool = False
+    """Whether it was adapted from another run. A sweep does that for the selected draw alone."""
     status: str = "unfinished"
     """`unfinished`, `failed` or `done`."""
     error: str = ""

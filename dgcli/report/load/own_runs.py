@@ -48,6 +48,7 @@ def _unfinished_entry(run: RunFolder, record: RunRecord, selection: str) -> Entr
         hparams=record.hparams,
         command=record.command,
         pair=pair,
+        adapted=record.adapted is not None,
         run=run,
     )
     if record.model_search:  # each target has a search of its own, and they share a row
