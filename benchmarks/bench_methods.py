@@ -26,7 +26,7 @@ from dgcli.training.trainer import Trainer
 def head_update(algo, classes, device):
     """A step on ResNet-50's features alone: the backbone's part is common, and its noise would hide the rest."""
     network = Network(nn.PReLU(), Architecture(classes, 2048)).to(device)
-    learner = Learner(network, parse(algo), {}, None)
+    learner = Learner(network, parse(algo), {}, None, total_steps=1)
     labels = np.random.default_rng(0).integers(classes, size=96)
     batch = Batch(
         torch.rand(96, 2048, device=device), torch.tensor(labels, device=device), labels, labels, [0], Draws(0, 0)

@@ -33,7 +33,7 @@ def step(images, micro_batch_size, steps):
     network = Network(load_backbone(config.backbone, size, pretrained=False), Architecture(200, 2048))
     network.place(device, devices.fastest_precision(device))
     sources = Sources.of(dataset, [*np.arange(600).reshape(3, -1)], (3, size, size))
-    learner = Learner(network, config.methods, config.hparams, sources)
+    learner = Learner(network, config.methods, config.hparams, sources, total_steps=config.steps)
     learner.sharding.micro_batch_size = micro_batch_size
     labels = np.random.default_rng(0).integers(200, size=images)
     x = torch.randn(images, size, size, 3, device=device).permute(0, 3, 1, 2)

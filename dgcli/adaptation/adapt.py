@@ -112,6 +112,8 @@ def _check_adaptable(run: RunFolder, model: Model) -> Calibration:
         )
     if model.architecture.support or model.architecture.summary != "none":
         raise UserError(f"{run.record.label} adapts to each batch by itself. Train with another method to use adapt.")
+    if model.network.own_head is not None:
+        raise UserError(f"{run.record.label} has a predict of its own, and adapt needs a linear head. Use another run.")
     calibration = Calibration.of(run, model)
     if calibration is None:
         raise UserError(f"{run.path} has no record of its sources. Use it once beside its dataset.")

@@ -38,6 +38,8 @@ class Needs:
     even_batch: bool = False
     pixels: bool = False
     """The images themselves, and not cached features."""
+    second_view: bool = False
+    """The same images under another draw of the augmentation, in `Batch.second_view`."""
     inner_layers: bool = False
     batch_norm: bool = False
     """Batch norm that is not frozen."""
@@ -55,13 +57,14 @@ class Needs:
     @property
     def of_backbone(self) -> bool:
         """Whether it needs anything that cached features lack."""
-        return self.pixels or self.convolutions
+        return self.pixels or self.second_view or self.convolutions
 
     def describe(self) -> list[str]:
         """Returns the needs that `dgcli list` shows."""
         named = {
             "two sources": self.sources > 1,
             "pixels": self.pixels,
+            "a second view": self.second_view,
             "inner layers": self.inner_layers,
             "batch norm": self.batch_norm,
             "texts": self.texts,
@@ -83,6 +86,8 @@ class Batch:
     draws: Draws
     target: Tensor | None = None
     """As many unlabelled samples of the target as of each source, if a method's `Needs` ask for them."""
+    second_view: Tensor | None = None
+    """`x` under another draw of the augmentation, if a method's `Needs` ask for it."""
 
     @property
     def domain_labels(self) -> np.ndarray:
@@ -157,8 +162,8 @@ class Algorithm:
     """The method's search ranges for the common hyper-parameters; None keeps one fixed."""
     separate_passes: bool = False
     """Each source goes through the network alone, which matters when batch norm is not frozen."""
-    takes_losses: ClassVar[bool] = False
-    """The method's `step` minimizes `learner.objective`, so that other methods' losses can join it."""
+    takes_losses: ClassVar[bool] = True
+    """False for an `Update` whose `step` never calls `learner.objective`, so that other methods cannot join it."""
     swaps_optimizer: ClassVar[bool] = False
     """The method replaces the shared optimizer for some steps, which an `Update` would ignore."""
     uses_layer_hooks: ClassVar[bool] = False
@@ -236,6 +241,18 @@ class Algorithm:
     def losses(self, out: Outputs) -> dict[str, Loss]:
         """Returns the terms to add to the classification loss, by their names in the log."""
         return {}
+
+    def after_step(self, batch: Batch) -> None:
+        """Follows each update of the weights, for example to move a teacher towards them."""
+
+    def predict(self, features: Tensor) -> Tensor:
+        """Returns logits in place of the linear head's, outside training. One of a run's methods may override this."""
+        return self.network.logits(features)
+
+    @classmethod
+    def predicts(cls) -> bool:
+        """Returns whether the method overrides `predict`."""
+        return cls.predict is not Algorithm.predict
 
     def warnings(self) -> list[str]:
         """Returns, after training, a message for anything that kept the method from taking effect."""

@@ -113,7 +113,7 @@ class Grounding:
             "words": Loss(word_loss(explainer, captions, condition), hp.lambda_expl),
             "sentence_class": Loss(sentence_class_loss(explainer, captions, labels)),
         }
-        reward_weight = hp.reward_weight if self.learner.updates >= hp.reward_start else 0
+        reward_weight = hp.reward_weight if self.learner.global_step >= hp.reward_start else 0
         needs_pivots = hp.lambda_align and self.pivots is None
         if not reward_weight and not needs_pivots:
             return losses, None

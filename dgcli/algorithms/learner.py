@@ -6,11 +6,12 @@
 2. `objective`: the classification loss, or a `Risk` in its place, plus every method's weighted `losses`.
 3. `minimize`: the backward pass and the optimizer's step.
 
-An `Update` method replaces these three with its `step`. Last, an `Average` method takes in the new weights.
+An `Update` method replaces these three with its `step`. Last comes each method's `after_step`.
 """
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -24,13 +25,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from dgcli.algorithms.base import Algorithm, Batch, LoggedValues, Loss, Outputs
 from dgcli.algorithms.hparams import Common, build
 from dgcli.algorithms.method_files import MethodError, return_value_error
-from dgcli.algorithms.optimization import Optimization, apply_group_keys
+from dgcli.algorithms.optimization import Optimization, apply_group_keys, parameters_of
 from dgcli.algorithms.parameter_groups import join_groups
 from dgcli.algorithms.roles import Average, Risk, Update
 from dgcli.algorithms.sources import Sources
 from dgcli.data.augment import upload
 from dgcli.distributed.sharding import Sharding
+from dgcli.models.hub import brief
 from dgcli.models.network import Network
+from dgcli.models.traced_head import TracedHead
 
 T = TypeVar("T")
 
@@ -40,7 +43,8 @@ class Learner:
 
     Attributes:
         common: The hyper-parameters that every method has.
-        updates: The number of batches that it has trained on.
+        global_step: The number of batches that it has trained on, so 0 in the first step.
+        total_steps: The number that the run is to train on.
         optimizer: The optimizer that the network and the methods' parameters share.
         kept: The state that methods have handed to `keep`, by name.
         train_head_only: While it is set, `features` computes no gradients.
@@ -54,6 +58,7 @@ class Learner:
         sources: Sources,
         optimizer: str = "adam",
         *,
+        total_steps: int,
         lr_factors: Mapping[Tensor, float] | None = None,
         clip_norm: float = 0.0,
     ) -> None:
@@ -67,7 +72,8 @@ class Learner:
             optimizer, self.device, network.precision, lr_factors=lr_factors, clip_norm=clip_norm
         )
         self.optimization.before_step = partial(self.sharding.sync_gradients, network)
-        self.updates = 0
+        self.global_step = 0
+        self.total_steps = total_steps
         self.train_head_only = False
         self.kept: dict[str, Any] = {}
         self._had_weight: dict[str, bool] = {}  # for each method that has returned losses
@@ -148,11 +154,11 @@ class Learner:
             else:
                 loss, logged = self.objective(self.forward(batch))
                 self.minimize(loss)
-        if self.updates == 0:
+        if self.global_step == 0:
             self._refuse_late_optimizers()
-        self.updates += 1
-        if self.average:
-            self.average.after_step(batch)
+        self.global_step += 1
+        for method in self.methods:
+            method.after_step(batch)
         return {name: value.detach() for name, value in logged.items()}
 
     def forward(self, batch: Batch) -> Outputs:
@@ -191,6 +197,75 @@ class Learner:
         self.optimization.minimize(loss, *(optimizers or [self.optimizer]))
 
     minimise = minimize  # the manual shows both spellings
+
+    def gradients(self, loss: Tensor) -> list[Tensor]:
+        """Returns the loss's gradient for each parameter of the shared optimizer."""
+        return self.optimization.gradients(loss, parameters_of(self.optimizer))
+
+    def apply_gradients(self, gradients: Sequence[Tensor]) -> None:
+        """Steps the shared optimizer, with a list like that from `gradients`."""
+        self.optimization.apply(self.optimizer, gradients)
+
+    @staticmethod
+    def norm(gradients: Sequence[Tensor]) -> Tensor:
+        """Returns the Euclidean norm of all the tensors' values together."""
+        return torch.nn.utils.get_total_norm(gradients)
+
+    @contextmanager
+    def shifted_weights(self, offsets: Sequence[Tensor]) -> Iterator[None]:
+        """Adds a list like that from `gradients` to the weights, for a pass that is to leave no trace.
+
+        The weights, batch norm's statistics and the methods' kept state are as before when the block ends.
+        """
+        parameters = parameters_of(self.optimizer)
+        tensors = [*parameters, *(buffer for module in self._modules() for buffer in module.buffers())]
+        tensors += [state for state in self.kept.values() if isinstance(state, Tensor)]
+        saved_tensors = [(tensor, tensor.detach().clone()) for tensor in tensors]
+        saved_dicts = [(state, copy.deepcopy(state)) for state in self.kept.values() if isinstance(state, dict)]
+        with torch.no_grad():
+            torch._foreach_add_(parameters, list(offsets))
+        yield
+        for tensor, saved in saved_tensors:
+            tensor.detach().copy_(saved)
+        for state, saved_dict in saved_dicts:
+            state.clear()
+            state.update(saved_dict)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[Network]:
+        """Gives the network to validate: a method's average or the trained one, with any method's own `predict`."""
+        network = self.average.evaluated if self.average else self.network
+        predicting = next((method for method in self.methods if method.predicts()), None)
+        if predicting:
+            network.own_head = self._trace(predicting)
+        try:
+            yield network
+        finally:
+            network.own_head = None
+
+    def _trace(self, method: Algorithm) -> TracedHead:
+        architecture = self.network.architecture
+        modules = self._modules()
+        modes = [module.training for module in modules]
+        for module in modules:
+            module.eval()
+        try:
+            with torch.no_grad():
+                features = self.network.class_weights.new_ones(2, architecture.features)
+                head = TracedHead.trace(method.predict, features)
+            head.check(architecture.features, architecture.classes)
+        except Exception as error:  # from the method's code, or from any of the tracer's stages
+            raise MethodError(
+                f"{type(method).__name__}.predict cannot be saved with the model: {brief(error)}. It must turn "
+                f"N x {architecture.features} features into N x {architecture.classes} logits by tensor operations "
+                "alone, with no branch on their values."
+            ) from error
+        for module, mode in zip(modules, modes, strict=True):
+            module.train(mode)
+        return head
+
+    def _modules(self) -> list[nn.Module]:
+        return [self.network, *(state for state in self.kept.values() if isinstance(state, nn.Module))]
 
     def network_groups(self) -> list[dict[str, Any]]:
         """Returns two parameter groups: the featurizer, and the head with ARM's context network, if any."""
@@ -233,7 +308,7 @@ class Learner:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "updates": self.updates,
+            "updates": self.global_step,
             "weighted": self._had_weight,
             "network": self.network.state_dict(),
             "optimisation": self.optimization.state_dict(),
@@ -241,7 +316,7 @@ class Learner:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.updates = state["updates"]
+        self.global_step = state["updates"]
         self._had_weight = state["weighted"]
         self.network.load_state_dict(state["network"])
         self.optimization.load_state_dict(state["optimisation"])

@@ -33,11 +33,6 @@ _HOOK_LIKE = re.compile(
 def check_members(method: type[Algorithm]) -> None:
     """Raises `MethodError` for a member that looks like a hook, and that neither dgcli nor the method's code uses."""
     members = _authors_members(method)
-    if "predict" in members:
-        raise MethodError(
-            f"{method.__name__}.predict would be ignored: a saved model predicts with its network alone, without the "
-            "method's code. Remove it, or rename it _predict if only your own code needs it."
-        )
     base = _BASE_BY_ROLE.get(method.role, Algorithm)
     for name in sorted(getattr(base, "__abstractmethods__", ())):
         if not hasattr(method, name):
@@ -51,11 +46,16 @@ def check_members(method: type[Algorithm]) -> None:
         if name not in known and name not in uses.on_self and not any(value is hook for hook in aliased):
             _check_unknown(method, name, value, known, uses)
 
-    reaches_losses = method.takes_losses or {"losses", "objective"} & uses.anywhere
-    if method.role == "update" and "losses" in members and not reaches_losses:
+    if "losses" in members:
+        check_takes_losses(method, f"{method.__name__}.losses")
+
+
+def check_takes_losses(method: type[Algorithm], losses: str) -> None:
+    """Raises `MethodError` if the method is an `Update` whose code never asks for the losses, which are named so."""
+    if method.role == "update" and {"losses", "objective"}.isdisjoint(_Uses(code.sources_of(method).values()).anywhere):
         raise MethodError(
-            f"{method.__name__}.losses would be ignored, since step replaces the whole update. In step, minimize the "
-            "loss from self.learner.objective(self.learner.forward(batch))."
+            f"{losses} would be ignored, since {method.__name__}.step replaces the whole update. In step, minimize "
+            "the loss from self.learner.objective(self.learner.forward(batch))."
         )
 
 

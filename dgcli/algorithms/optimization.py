@@ -135,7 +135,7 @@ class Optimization:
         for optimizer in optimizers:
             if not self.knows(optimizer):  # one that was made for this step alone
                 self._schedule(optimizer)
-        parameters = [parameter for optimizer in optimizers for parameter in _parameters_of(optimizer)]
+        parameters = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
         self.scaler.scale(loss).backward(inputs=parameters)
         self._step(optimizers, parameters)
 
@@ -149,7 +149,7 @@ class Optimization:
 
     def apply(self, optimizer: Optimizer, gradients: Sequence[Tensor]) -> None:
         """Steps the optimizer with gradients that a method has computed, one for each of its parameters."""
-        parameters = _parameters_of(optimizer)
+        parameters = parameters_of(optimizer)
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = torch.empty_like(parameter).copy_(self.scaler.scale(gradient))
         self._step([optimizer], parameters)
@@ -205,5 +205,6 @@ def _check_group_keys(optimizer: Optimizer, groups: Iterable[dict[str, Any]]) ->
                 )
 
 
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """Returns an optimizer's parameters, group after group."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -100,6 +100,8 @@ def _conflict(first: type[Algorithm], second: type[Algorithm]) -> str | None:
         return _WHY_EXCLUSIVE[first.role]
     if first.makes_optimizer() and second.makes_optimizer():
         return "each makes the shared optimizer"
+    if first.predicts() and (second.predicts() or second.role == "average" or second.transductive):
+        return f"{first.label} has a predict of its own, which {second.label} would change"
     if first.transductive and second.transductive:
         return "each has its own way of looking at the other test images"
     if first.role == "update":

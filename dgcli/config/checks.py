@@ -5,7 +5,7 @@ from typing import Any
 
 from dgcli.algorithms.base import Algorithm, Needs
 from dgcli.algorithms.code import code_digest
-from dgcli.algorithms.members import check_members
+from dgcli.algorithms.members import check_members, check_takes_losses
 from dgcli.config.names import SettingNames
 from dgcli.config.run_config import AUTO, RunConfig
 from dgcli.core.errors import UserError
@@ -71,6 +71,9 @@ def check_methods(config: RunConfig) -> None:
         if code_digest(method):  # not as dgcli ships it
             check_members(method)  # type: ignore[arg-type]  # mypy takes the class for unhashable
             _check_setting_names(method, config)
+            for other in config.methods:
+                if other.role in ("risk", "penalty"):
+                    check_takes_losses(method, other.label)
     if config.views > 1 and any(method.transductive for method in config.methods):
         raise UserError(f"{config.label} predicts from a batch of images, which views would mix. Use --set views=1.")
     for method, needs in config.needs.items():
@@ -96,10 +99,12 @@ def _check_needs(label: str, needs: Needs, config: RunConfig) -> None:
         raise UserError(f"{label} is to learn from an unlabelled target, so it needs exactly one. Give --target.")
     if config.images_per_domain < needs.batch:
         raise UserError(f"{label} needs at least {needs.batch} images from each source. Raise --batch-size.")
-    of_backbone = {"batch norm": needs.batch_norm, "inner layers": needs.inner_layers, "pixels": needs.pixels}
+    of_backbone = {"batch norm": needs.batch_norm, "inner layers": needs.inner_layers, "pixels": needs.of_backbone}
     for what, is_needed in of_backbone.items():
         if is_needed and config.frozen is not False:
             raise UserError(f"{label} needs {what}, which frozen features do not have. Add --no-frozen.")
+    if needs.second_view and (config.augment == "none" or not config.hparams["data_augmentation"]):
+        raise UserError(f"{label} needs a second view, which would equal the first. Turn the augmentation on.")
     if needs.batch_norm and config.freeze_bn:
         raise UserError(f"{label} works through batch norm's statistics. Leave out freeze_bn=true.")
     if needs.inner_layers and (config.activation_checkpointing or config.compile):

@@ -234,7 +234,7 @@ class _ExplainJob:
         points += [(subjects, row) for row in evenly(len(subjects.paths), _TSNE_EXPLAINED_POINTS)]
         if len(points) >= figures.FEWEST_POINTS:
             features = np.stack([group.features[row].numpy() for group, row in points])
-            weights = self.model.network.class_weights.detach().cpu().numpy()
+            weights = self.model.network.weights_at(self.training.features.mean(0)).numpy()
             shown = figures.Shown(
                 paths=[group.names[row] for group, row in points],
                 classes=[self.model.classes[group.labels[row]] for group, row in points if group.labels is not None],

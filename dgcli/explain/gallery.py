@@ -79,7 +79,6 @@ def make_entries(
 ) -> list[Entry]:
     """Returns an entry for each examined image. Without `training` they have no matches or neighbours."""
     classes = patches.model.classes
-    weights = patches.model.network.class_weights.detach().cpu()
     matches = _find_matches(patches, subjects, examinations, training) if training else {}
     entries = []
     for row, examination in examinations.items():
@@ -87,6 +86,7 @@ def make_entries(
         heat = examination.heat
         features = subjects.features[row]
         training_features = training.features if training else features[None]
+        weights = patches.model.network.weights_at(features)
         margin_weights = weights[subjects.logits[row].argmax()] - weights[examination.runner_up]
         entry = Entry(
             description=descriptions[row],

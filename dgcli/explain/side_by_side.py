@@ -85,7 +85,7 @@ def draw_side_by_side(
             model = models.pop(label)  # so that only one frozen backbone is held at a time
             subjects = from_dataset(model, dataset, indices, f"Reading images for {label}")
             features[label] = subjects.features[np.searchsorted(indices, points)].numpy()
-            weights = model.network.class_weights.detach().cpu().numpy()
+            weights = model.network.weights_at(subjects.features.mean(0)).numpy()
             rationales[label] = figures.rationale_coordinates(features[label], weights)
             maps[label] = _heat_maps(model, subjects, np.searchsorted(indices, pictured))
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from dgcli.models.backbones.patch_pooling import PatchPooling
 from dgcli.models.captioning.explainer import Explainer
 from dgcli.models.layers import keep_first_blocks
 from dgcli.models.lora import add_lora
+from dgcli.models.traced_head import TracedHead
 
 if TYPE_CHECKING:
     from dgcli.distributed.sharding import Sharding
@@ -71,6 +73,8 @@ class Network(nn.Module):
         self.context = _context_network() if architecture.context else None
         head_inputs = architecture.features if architecture.summary == "none" else 2 * architecture.features
         self.classifier = nn.Linear(head_inputs, architecture.classes)
+        self.own_head: TracedHead | None = None
+        """A method's own `predict`, which takes the place of the linear head."""
         self.explainer: Explainer | None = None
         self.sharding: Sharding | None = None
         self.noise_like: Callable[[Tensor], Tensor] = torch.randn_like
@@ -85,6 +89,12 @@ class Network(nn.Module):
     def class_weights(self) -> Tensor:
         """Classes x features: what each feature adds to each logit."""
         return self.classifier.weight[:, : self.architecture.features]
+
+    def weights_at(self, features: Tensor) -> Tensor:
+        """Returns `class_weights` on the CPU, or for a head that is not linear, its slopes at one image's features."""
+        if self.own_head is None:
+            return self.class_weights.detach().cpu()
+        return torch.func.jacrev(self.own_head)(features[None].to(self.device))[0, :, 0].cpu()
 
     @property
     def has_live_batch_norm(self) -> bool:
@@ -119,6 +129,8 @@ class Network(nn.Module):
 
     def logits(self, features: Tensor, summary: Tensor | None = None) -> Tensor:
         """Returns the head's output. MTL's head also sees a `summary` of the domain, by default the batch's mean."""
+        if self.own_head is not None:
+            return self.own_head(features)
         if self.architecture.summary == "noise":
             summary = self.noise_like(features)
         elif self.architecture.summary == "batch-mean" and summary is None:
@@ -156,9 +168,28 @@ class Network(nn.Module):
                 norm.eval()
         return self
 
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Loads the weights, and any `own_head` that they hold."""
+        prefix = "own_head."
+        of_head = {name.removeprefix(prefix): value for name, value in state_dict.items() if name.startswith(prefix)}
+        self.own_head = TracedHead(of_head).to(self.device) if of_head else None
+        if self.own_head is not None:
+            self.own_head.check(self.architecture.features, self.architecture.classes)
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def frozen_copy(self) -> Self:
+        """Returns a copy that takes no gradients and is in evaluation mode, such as a teacher."""
+        return copy.deepcopy(self).requires_grad_(False).eval()
+
+    @torch.no_grad()
+    def move_towards(self, other: Network, share: float) -> None:
+        """Moves the weights that share of the way to another network's, as a moving average does."""
+        torch._foreach_lerp_(self.float_tensors(), other.float_tensors(), share)
+
     def float_tensors(self) -> list[Tensor]:
         """Returns all that can be averaged: the parameters, and batch norm's statistics."""
-        return [tensor for tensor in (*self.parameters(), *self.buffers()) if tensor.is_floating_point()]
+        buffers = [buffer for name, buffer in self.named_buffers() if not name.startswith("own_head.")]
+        return [tensor for tensor in (*self.parameters(), *buffers) if tensor.is_floating_point()]
 
     def batch_norms(self) -> list[_BatchNorm]:
         return [module for module in self.featurizer.modules() if isinstance(module, _BatchNorm)]

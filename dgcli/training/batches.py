@@ -44,6 +44,7 @@ class Batches(ABC):
         self.size = config.images_per_domain * (config.groups_per_step or len(splits.train))
         self._training_rows = np.sort(joined(splits.train))
         self._target_rows = joined(splits.test) if config.sees_target else None
+        self._has_second_view = any(needs.second_view for needs in config.needs.values())
         self._open(model, splits, workers)
 
     @staticmethod
@@ -97,14 +98,16 @@ class Batches(ABC):
             indices = method.choose(indices, Draws(seed, step, "choose"))
         indices = indices.flatten()
         labels = self.learner.sources.labels[indices]
+        rows = self._training_rows[indices]
         return Batch(
-            x=self._load(self._training_rows[indices], step),
+            x=self._load(rows, step),
             y=upload(labels, self.device),
             labels=labels,
             indices=indices,
             domains=choice.domains,
             draws=Draws(seed, step),
             target=self._load_target(step),
+            second_view=self._load(rows, step, "second view") if self._has_second_view else None,
         )
 
     def _load_target(self, step: int) -> Tensor | None:
@@ -190,6 +193,8 @@ class PixelBatches(Batches):
     def _exchange(self, batch: Batch) -> Batch:
         if batch.target is not None:
             batch = replace(batch, target=self._training.exchange(batch.target, self.config.images_per_domain))
+        if batch.second_view is not None:
+            batch = replace(batch, second_view=self._training.exchange(batch.second_view, len(batch.y)))
         return replace(batch, x=self._training.exchange(batch.x, len(batch.y)))
 
     def _assemble_in_thread(self, step: int) -> Batch:

@@ -163,6 +163,8 @@ def _load_matching_network(run: RunFolder, first: Model, first_run: RunFolder) -
         return replace(model.architecture, dropout=0), model.preprocessing, frozen_backbone
 
     model = load_model(run, str(first.device))
+    if model.network.own_head is not None:
+        raise UserError(f"{run.path} has a predict of its own, and only linear heads can be merged. Leave it out.")
     if structure(model) != structure(first):
         raise UserError(
             f"{first_run.path} and {run.path} have different networks or input sizes, and cannot be merged."

@@ -71,7 +71,7 @@ def guarding(run: RunFolder, trainer: Trainer) -> Iterator[None]:
         with trainer.advising_on_memory(), pointing_at_method_files(), reading_images(run, config.dataset, seen):
             yield
     except (BatchTooSmall, MethodError):
-        if trainer.learner.updates == 0 and not trainer.is_in_second_pass:
+        if trainer.learner.global_step == 0 and not trainer.is_in_second_pass:
             for method, file in files_of(config.methods).items():
                 file.remove_from(run.code_folder / method.name)
             if config.augment_file:

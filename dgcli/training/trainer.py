@@ -24,6 +24,7 @@ from dgcli.data.sampling import steps_per_epoch
 from dgcli.dataset.splits import Splits, joined
 from dgcli.distributed import micro_batches
 from dgcli.distributed.group import Group, LostRank
+from dgcli.models.network import Network
 from dgcli.models.tensors import digest_weights, snapshot
 from dgcli.runs.folder import RunFolder
 from dgcli.runs.records import LogLine, ModelSearch, Validation
@@ -108,6 +109,7 @@ class Trainer:
             config.hparams,
             sources,
             config.optimizer,
+            total_steps=config.steps,
             lr_factors=initial_model.layer_lr_factors(network, config.layer_decay),
             clip_norm=config.clip_norm,
         )
@@ -161,7 +163,7 @@ class Trainer:
         """The training loop: step, validate, save."""
         self._listeners = listeners
         self._resume(checkpoints)
-        first_step = self.learner.updates
+        first_step = self.learner.global_step
         remaining = range(0) if self.state.stopped else range(first_step, steps)
         self._clock = time.monotonic()
         with deferring_interrupts() as interrupted, ExitStack() as stack:
@@ -185,7 +187,7 @@ class Trainer:
             self._save(checkpoints)  # after the last step too, since scoring the target can take long
         (was_interrupted,) = self.group.maximum(interrupted.is_set())
         if was_interrupted:
-            say(f"Stopped and saved after step {self.learner.updates - 1}. The same command resumes from there.")
+            say(f"Stopped and saved after step {self.learner.global_step - 1}. The same command resumes from there.")
             raise KeyboardInterrupt
 
     def step(self, step: int, batch: Batch) -> None:
@@ -210,10 +212,13 @@ class Trainer:
     def validate(self, step: int) -> None:
         """Scores the network on the validation images, logs that, and keeps its weights if they are the best yet."""
         self._read_losses()
+        with self.learner.evaluating() as network:
+            self._validate(network, step)
+
+    def _validate(self, network: Network, step: int) -> None:
         config = self.config
         state = self.state
         average = self.learner.average
-        network = average.evaluated if average else self.model.network
         validator = self.validator
 
         is_augmented = config.augment_validation and config.hparams["data_augmentation"]
@@ -281,7 +286,7 @@ class Trainer:
         """ERM++'s second pass: from the start, with the validation images too, on the first pass's schedule."""
         first_learner = self.learner
         first_splits = self.splits
-        steps = first_learner.updates
+        steps = first_learner.global_step
         seconds = self.elapsed()
         say(f"Second pass: {steps} steps from the start, on the training and validation images")
         self.is_in_second_pass = True
@@ -326,7 +331,7 @@ class Trainer:
             self.state = TrainingState(**saved["loop"])
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise (checkpoints.damaged(str(error)) if checkpoints else LostRank(str(error))) from None
-        say(f"Resuming from step {self.learner.updates}")
+        say(f"Resuming from step {self.learner.global_step}")
 
     def elapsed(self) -> float:
         """Returns the seconds spent in training, over all the sittings of the run."""

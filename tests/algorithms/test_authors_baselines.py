@@ -92,7 +92,7 @@ def vrex_penalty(logits):
 @pytest.mark.parametrize(("algo", "penalty"), [("irm", irm_penalty), ("vrex", vrex_penalty)])
 def test_gvrts_irm_and_vrex_keep_a_weight_of_one_past_domainbeds_switch(algo, penalty):
     learner = learner_for(algo, "gvrt-paper")
-    learner.updates = 499
+    learner.global_step = 499
     assert_follows(learner, lambda net, b: F.cross_entropy(net(b.x), b.y) + penalty(b.by_domain(net(b.x))))
 
 

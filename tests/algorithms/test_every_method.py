@@ -23,7 +23,7 @@ from dgcli.training.trainer import Trainer
 from tests.support.clip import tiny_clip
 from tests.support.toy import toy_dataset
 
-COMBINED = ["ridg+gvrt+swad", "miro+swad", "coral+mixstyle", "dann+sd", "ridg+erm++", "groupdro+bn-adapt"]
+COMBINED = ["ridg+gvrt+swad", "miro+swad", "coral+mixstyle", "dann+sd", "ridg+erm++", "groupdro+bn-adapt", "sam+ridg"]
 METHODS = [*algorithms(), *COMBINED]
 
 
@@ -105,6 +105,7 @@ THROUGH_ITS_TERMS = {
     "mtl": {"mtl_ema": 0.5},
     "ridg": {"ridg_reg": 10},
     "rsc": {"rsc_f_drop_factor": 0.9},
+    **{name: {"rho": 1} for name in ("sam", "sagm")},
     "sagnet": {"sag_w_adv": 10},
     "sd": {"sd_reg": 10},
     "sma": {"sma_start": 6},

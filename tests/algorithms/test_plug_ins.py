@@ -159,7 +159,6 @@ def test_a_methods_scheduler_acts_and_resumes_but_not_beside_the_runs():
 @pytest.mark.parametrize(
     ("base", "body", "message"),
     [
-        ("Penalty", "def predict(self, x): return self.predict(x)", "predict would be ignored"),
         ("Penalty", "def loss(self, out): return {'loss': out.loss}", "Did you mean losses"),
         ("Penalty", "def set_up(self): ...", "Did you mean setup"),
         ("Penalty", "def param_groups(self): ...", "Did you mean parameter_groups"),

@@ -73,7 +73,7 @@ def make_learner(algo, hparams, featurizer, features, dataset, input_shape, *, a
     if adjust:
         adjust(network)
     pools = list(np.arange(len(dataset.samples)).reshape(len(dataset.domains), -1))
-    return Learner(network.double(), methods, hparams, Sources.of(dataset, pools, tuple(input_shape)))
+    return Learner(network.double(), methods, hparams, Sources.of(dataset, pools, tuple(input_shape)), total_steps=100)
 
 
 def make_batch(x, y, draws=None, domains=None):

@@ -159,7 +159,7 @@ def test_paired_methods_start_from_the_same_weights_and_see_the_same_batches(mon
 
     def noting(learner, batch):
         seen.append(
-            (batch.x.sum().item(), learner.updates or sum(p.sum().item() for p in learner.network.parameters()))
+            (batch.x.sum().item(), learner.global_step or sum(p.sum().item() for p in learner.network.parameters()))
         )
         return update(learner, batch)
 

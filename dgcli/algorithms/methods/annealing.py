@@ -11,6 +11,6 @@ class Annealed(Penalty):
     def annealed_weight(self, before: float, after: float, switch_step: int) -> float:
         """Returns this step's weight, and resets the optimizer at the switch."""
         # Adam's moments would otherwise keep the old scale of the gradients for hundreds of steps.
-        if self.learner.updates == switch_step:
+        if self.learner.global_step == switch_step:
             self.learner.reset_optimizer()
-        return after if self.learner.updates >= switch_step else before
+        return after if self.learner.global_step >= switch_step else before

@@ -28,7 +28,6 @@ class DANN(Update):
     url = "https://arxiv.org/abs/1505.07818"
     summary = "Learns domain-invariant features by adversarial training against a domain classifier."
     needs = Needs(sources=2)
-    takes_losses = True
 
     @dataclass(frozen=True)
     class Hparams:
@@ -77,7 +76,7 @@ class DANN(Update):
 
     def step(self, batch: Batch) -> LoggedValues:
         d_steps = self.hp.d_steps_per_g_step
-        is_discriminator_turn = (self.learner.updates + 1) % (d_steps + 1) < d_steps
+        is_discriminator_turn = (self.learner.global_step + 1) % (d_steps + 1) < d_steps
         if self.hp.form == "domainbed" and is_discriminator_turn:
             with torch.no_grad():
                 features = self.learner.features(batch)

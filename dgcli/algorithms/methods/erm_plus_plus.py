@@ -58,14 +58,14 @@ class ERMPlusPlus(SMA):
 
     def after_evaluation(self, validation_loss: float) -> bool:
         schedule = self.schedule
-        if not self.hp.second_pass or self.learner.updates <= self.hp.linear_steps:
+        if not self.hp.second_pass or self.learner.global_step <= self.hp.linear_steps:
             return False
         if validation_loss < (1 - _MIN_IMPROVEMENT) * schedule["best"]:
             schedule.update(best=validation_loss, waited=0)
         elif schedule["waited"] + 1 < _PATIENCE:
             schedule["waited"] += 1
         else:
-            schedule.update(waited=0, drops=[*schedule["drops"], self.learner.updates])
+            schedule.update(waited=0, drops=[*schedule["drops"], self.learner.global_step])
         return len(schedule["drops"]) == _MAX_DROPS
 
     def replay(self, first_pass: Any) -> None:
@@ -73,13 +73,13 @@ class ERMPlusPlus(SMA):
 
     @property
     def learning_rate_factor(self) -> float:
-        return _DROP_FACTOR ** sum(drop <= self.learner.updates for drop in self.schedule["drops"])
+        return _DROP_FACTOR ** sum(drop <= self.learner.global_step for drop in self.schedule["drops"])
 
     @contextmanager
     def around_step(self, batch: Batch) -> Iterator[None]:
         learner = self.learner
         shared_optimizer = learner.optimizer
-        if learner.updates <= self.hp.linear_steps:
+        if learner.global_step <= self.hp.linear_steps:
             learner.optimizer = self.head_optimizer
             learner.train_head_only = True
         try:

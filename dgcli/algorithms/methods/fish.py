@@ -19,6 +19,7 @@ class Fish(Update):
     url = "https://arxiv.org/abs/2104.09937"
     summary = "Maximizes the inner product of the domains' gradients, by a first-order approximation."
     needs = Needs(sources=2)
+    takes_losses = False
 
     @dataclass(frozen=True)
     class Hparams:

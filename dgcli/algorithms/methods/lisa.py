@@ -26,6 +26,7 @@ class LISA(Update):
     url = "https://arxiv.org/abs/2201.00299"
     summary = "Interpolates samples with one label and different domains, or one domain and different labels."
     needs = Needs(even_batch=True, pixels=True)
+    takes_losses = False
 
     @dataclass(frozen=True)
     class Hparams:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -42,7 +41,7 @@ class MIRO(Penalty):
     hp: Hparams
 
     def setup(self) -> None:
-        self.pretrained = self.keep("pretrained", copy.deepcopy(self.network).requires_grad_(False).eval())
+        self.pretrained = self.keep("pretrained", self.network.frozen_copy())
         start = math.log(math.expm1(_INITIAL_VARIANCE - _MIN_VARIANCE))  # the inverse of softplus
         blank = self.pretrained.with_context(self.network.class_weights.new_zeros(2, *self.learner.sources.input_shape))
         shapes = [(1, maps.shape[1], 1, 1) for maps in self._pretrained_maps(blank)]

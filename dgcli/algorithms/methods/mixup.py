@@ -20,6 +20,7 @@ class Mixup(Update):
     url = "https://arxiv.org/abs/2001.00677"
     summary = "Trains on linear interpolations of images and labels from pairs of domains."
     needs = Needs(sources=2, pixels=True)
+    takes_losses = False
 
     @dataclass(frozen=True)
     class Hparams:

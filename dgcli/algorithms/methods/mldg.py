@@ -29,6 +29,7 @@ class MLDG(Update):
     url = "https://arxiv.org/abs/1710.03463"
     summary = "Requires a gradient step on the meta-train domains to lower the meta-test domains' loss too."
     needs = Needs(sources=2)
+    takes_losses = False
 
     @dataclass(frozen=True)
     class Hparams:

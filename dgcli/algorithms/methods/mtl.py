@@ -22,6 +22,7 @@ class MTL(Update):
     url = "https://arxiv.org/abs/1711.07910"
     summary = "Augments each feature vector with the mean embedding of its domain's marginal distribution."
     needs = Needs(per_domain=True)
+    takes_losses = False
     separate_passes = True
     transductive = True
 

@@ -26,6 +26,7 @@ class SagNet(Update):
     title = "Reducing Domain Gap by Reducing Style Bias"
     url = "https://arxiv.org/abs/1910.11645"
     summary = "Reduces style bias by style randomization and an adversarial style-biased classifier."
+    takes_losses = False
 
     @dataclass(frozen=True)
     class Hparams:

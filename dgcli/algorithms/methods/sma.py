@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -33,15 +32,15 @@ class SMA(Average):
         return [Phase("averaging", "sma_start", hp.sma_start - 1)]
 
     def setup(self) -> None:
-        self.mean = self.keep("mean", copy.deepcopy(self.network).requires_grad_(False))
+        self.mean = self.keep("mean", self.network.frozen_copy())
 
     @property
     def evaluated(self) -> Network:
         return self.mean
 
     def after_step(self, batch: Batch) -> None:
-        count = max(1, self.learner.updates - self.hp.sma_start + 2)
-        with torch.no_grad():
-            torch._foreach_lerp_(self.mean.float_tensors(), self.network.float_tensors(), 1 / count)
-            if count > 1 and self.mean.has_live_batch_norm:
+        count = max(1, self.learner.global_step - self.hp.sma_start + 2)
+        self.mean.move_towards(self.network, 1 / count)
+        if count > 1 and self.mean.has_live_batch_norm:
+            with torch.no_grad():
                 self.mean.train()(batch.x)  # the mean of statistics is not the statistics of the mean

@@ -17,6 +17,7 @@ class ZeroShot(Update):
     title = "Learning Transferable Visual Models From Natural Language Supervision"
     url = "https://arxiv.org/abs/2103.00020"
     summary = "Classifies by similarity to the text embeddings of the class names, with no training."
+    takes_losses = False
     defaults: ClassVar = {"backbone": "open_clip:ViT-B-32-quickgelu/openai", "head_init": "class-names", "steps": 1}
 
     def step(self, batch: Batch) -> LoggedValues:
