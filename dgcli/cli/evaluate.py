@@ -25,7 +25,7 @@ _TITLES = {
 def command(
     run: options.RunOrNewest = None,
     dataset: Annotated[
-        str | None, typer.Option(help="Score on another prepared dataset, whose classes the model knows.")
+        str | None, typer.Option(help="Score on another prepared dataset with the model's classes, and any new ones.")
     ] = None,
     domain: Annotated[
         list[str] | None,
@@ -49,6 +49,7 @@ def command(
         print_json(result)
     else:
         _print_domains(result)
+        _print_open_set(result)
         _print_classes(result)
         for file in result["prediction_files"]:
             print_line(f"Leaderboard file: {file}")
@@ -65,6 +66,18 @@ def _print_domains(result: "Evaluation") -> None:
         rows.append([name, scores["split"] + seen, f"{scores['n']:,}", *metrics])
     title = "Transductive" if result["transductive"] else None
     print_table(["Domain", "Split", "Images", *titles.values()], rows, title)
+
+
+def _print_open_set(result: "Evaluation") -> None:
+    rows = []
+    for name, scores in result["domains"].items():
+        if "open_set" in scores:
+            part = scores["open_set"]
+            fractions = (part["known_accuracy"], part["unknown_recall"], part["h_score"], part["auroc"])
+            rows.append([name, f"{part['unknown_images']:,}", *map(percent, fractions)])
+    if rows:
+        header = ["Domain", "Unknown images", "Known, right", "Unknown, abstains", "H-score", "AUROC"]
+        print_table(header, rows, "Open set")
 
 
 def _print_classes(result: "Evaluation") -> None:

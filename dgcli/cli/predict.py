@@ -94,9 +94,9 @@ def _csv_rows(predictions: list["Prediction"]) -> Iterator[list[object]]:
     header: list[object] = ["path", "label", "probability", "confidence", "abstain"]
     for rank in range(2, len(predictions[0]["top"]) + 1):
         header += [f"label_{rank}", f"probability_{rank}"]
-    yield header
+    yield [*header, "familiarity"]
     for row in predictions:
         cells = [row["path"], row["label"], row["probability"], row["confidence"], str(row["abstain"]).lower()]
         for guess in row["top"][1:]:
             cells += [guess["label"], guess["probability"]]
-        yield cells
+        yield [*cells, row["familiarity"]]

@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -44,6 +45,20 @@ def command(
         str | None,
         typer.Option(metavar="NAME", help="The method or row label for significance tests. By default, erm."),
     ] = None,
+    metric: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Tabulate and test in accuracy, balanced-accuracy, macro-f1 or auroc, with the worst domain. By "
+            "default, the dataset's official metric.",
+        ),
+    ] = None,
+    row: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LABEL[=NAME]", help="Show this row or method, under any new name; repeat, in order."),
+    ] = None,
+    caption: Annotated[str | None, typer.Option(help="booktabs: the first table's caption, as plain text.")] = None,
+    label: Annotated[str | None, typer.Option(help="booktabs: the first table's label, such as tab:main.")] = None,
     plots: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write each plot here as PDF, with its numbers as CSV.")
     ] = None,
@@ -58,6 +73,7 @@ def command(
     dgcli report --out report.html
     dgcli report runs/my-sweep --selection oracle --format latex
     dgcli report --baseline coral --format booktabs --out table.tex --plots figures
+    dgcli report --metric balanced-accuracy --row erm --row ridg=Ours --label tab:main --out table.tex
     dgcli report ~/DomainBed/sweep_output --details
     """
     from dgcli.report.analysis.tables import build_report
@@ -68,6 +84,8 @@ def command(
     folders = folders or []
     if as_json and not format_name and not out:
         format_name = "json"
+    if (caption or label) and not format_name and (not out or out.suffix.lower() == ".tex"):
+        format_name = "booktabs"
     format_name = format_for(format_name, out)
     if out is None and format_name == "html" and results.is_terminal:
         out = _DEFAULT_PAGE
@@ -78,7 +96,8 @@ def command(
     if plots is not None and plots.exists() and not plots.is_dir():
         raise UserError(f"--plots {plots} is a file. Name a folder, such as figures.")
 
-    report = build_report(folders, selection, baseline)
+    report = build_report(folders, selection, baseline, metric=metric, rows=row or ())
+    render = partial(render_report, report, format_name, details=details, caption=caption, label=label)
     say(headline(report))
     if plots is not None:
         from dgcli.report.render.plot_folder import write_plots
@@ -87,16 +106,17 @@ def command(
         say(f"Wrote {counted(count, 'plot')} to {plots}, as PDF and CSV")
     if out is not None:
         with writing_outputs([out]):
-            write_text(out, render_report(report, format_name, details=details))
+            write_text(out, render())
         say(f"Wrote {out}")
-    elif format_name == "terminal":
+    elif format_name == "terminal" and not (caption or label):
         print_report(report, results, details=details)
     elif not as_json:
-        _print_document(render_report(report, format_name))
+        _print_document(render())
     if as_json:
         _print_document(render_report(report, "json"))
     _warn_of_problems(report.problems)
-    suggest(_next_command(folders, report.selection, baseline, format_name))
+    flags = [("--baseline", baseline), ("--metric", metric), *(("--row", wanted) for wanted in row or ())]
+    suggest(_next_command(folders, report.selection, flags, format_name))
 
 
 def _print_document(text: str) -> None:
@@ -119,12 +139,12 @@ def _warn_of_problems(problems: list["Problem"]) -> None:
         warn(f"Runs that need attention: {listed}.")
 
 
-def _next_command(folders: list[Path], selection: str, baseline: str | None, format_name: str) -> str:
+def _next_command(folders: list[Path], selection: str, flags: list[tuple[str, str | None]], format_name: str) -> str:
     """Returns the command for the same report as a page, or with its details if it was a page already."""
     words = ["dgcli", "report", *map(str, folders)]
     if selection != "training-domain":
         words += ["--selection", selection]
-    if baseline:
-        words += ["--baseline", baseline]
+    for flag, value in flags:
+        words += [flag, value] if value else []
     words += ["--details"] if format_name == "html" else ["--out", str(_DEFAULT_PAGE)]
     return shell_command(words)

@@ -53,6 +53,8 @@ class Table:
     """For a heat map, the unrounded numbers of its shaded cells, which start right of the labels."""
     shades: Matrix | None = None
     """For a heat map, a shade from -1 to 1 for each of `values`."""
+    anchors: Sequence[Sequence[str]] = ()
+    """Where on a page each cell leads to, starting right of the labels."""
 
     def __post_init__(self) -> None:
         self.title = printable(self.title)

@@ -18,6 +18,7 @@ from dgcli.data.batching import in_batches
 from dgcli.data.loader import Inputs
 from dgcli.dataset.images import Unreadable
 from dgcli.inference.batches import Batcher
+from dgcli.models.confidence import familiarity
 from dgcli.models.model import Model
 from dgcli.models.network import Network
 
@@ -118,6 +119,7 @@ class Predictions:
     predicted: np.ndarray
     margins: np.ndarray
     """The last class's logit less the first's, which ranks the images if there are two."""
+    familiarity: np.ndarray
     loss: float
     sample_features: Tensor
     sample_labels: Tensor
@@ -142,6 +144,7 @@ def predict_all(
     # These are filled in place: a small tensor kept from each batch would pin the freed logits around it in the heap.
     predicted = torch.empty(len(indices), dtype=torch.int64, device=device)
     margins = torch.empty(len(indices), dtype=dtype, device=device)
+    familiarities = torch.empty_like(margins)
     batch_losses = torch.zeros(len(indices), dtype=dtype, device=device)
     sample_features = torch.empty(sample_size, network.architecture.features, dtype=dtype, device=device)
     sample_labels = torch.empty(sample_size, dtype=torch.int64, device=device)
@@ -152,6 +155,7 @@ def predict_all(
         positions = upload(rows, device)
         predicted[positions] = logits.argmax(1)
         margins[positions] = logits[:, -1] - logits[:, 0]
+        familiarities[positions] = familiarity(logits)
         batch_losses[batch_count] = F.cross_entropy(logits, targets, reduction="sum")
         batch_count += 1
         if sample:
@@ -162,7 +166,14 @@ def predict_all(
         if meter:
             meter.advance(len(rows))
     loss = batch_losses[:batch_count].sum().item() / len(indices)
-    return Predictions(predicted.cpu().numpy(), margins.cpu().numpy(), loss, sample_features, sample_labels)
+    return Predictions(
+        predicted.cpu().numpy(),
+        margins.cpu().numpy(),
+        familiarities.cpu().numpy(),
+        loss,
+        sample_features,
+        sample_labels,
+    )
 
 
 def all_outputs(

@@ -20,7 +20,7 @@ from dgcli.inference.loading import load_model
 from dgcli.inference.operating_point import OperatingPoint, Recall, announce, at_recall, check_recall
 from dgcli.inference.outputs import all_outputs, forward_batches
 from dgcli.inference.shift import Shift, judge_batch
-from dgcli.models.confidence import Thresholds
+from dgcli.models.confidence import Thresholds, familiarity
 from dgcli.models.model import Model
 from dgcli.runs.folder import RunFolder, find_run
 
@@ -38,6 +38,8 @@ class Prediction(Guess):
     path: str
     confidence: float
     abstain: bool
+    familiarity: float
+    """The score behind `abstain`: the largest logit less the mean."""
     top: list[Guess]
 
 
@@ -104,12 +106,14 @@ class Classifier:
             for rows, _, logits in self._forward(given, unreadable):
                 confidences, abstentions = (values.tolist() for values in thresholds.judge(logits))
                 guesses = top_guesses(self.classes, thresholds.decide(logits), top)
-                for row, ranked, confidence, abstain in zip(rows, guesses, confidences, abstentions, strict=True):
+                familiarities = familiarity(logits).tolist()
+                for position, (row, ranked) in enumerate(zip(rows, guesses, strict=True)):
                     by_row[row] = {
                         "path": str(given[row].path),
                         **ranked[0],
-                        "confidence": confidence,
-                        "abstain": abstain,
+                        "confidence": confidences[position],
+                        "abstain": abstentions[position],
+                        "familiarity": familiarities[position],
                         "top": ranked,
                     }
         predictions = [by_row[row] for row in sorted(by_row)]  # a transductive model's batches are shuffled

@@ -59,11 +59,15 @@ class Thresholds:
         """Returns the logits whose largest is the answer."""
         return logits + logits.new_tensor([self.offsets.get(label, 0) for label in range(logits.shape[1])])
 
+    def least_familiarities(self, classes: int) -> list[float]:
+        """Returns, for each class as the answer, the familiarity below which the model abstains."""
+        return [self.by_class.get(label, self.familiarity) for label in range(classes)]
+
     def judge(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the calibrated confidence in each row's answer, and whether to abstain."""
         answers = self.decide(logits).argmax(1, keepdim=True)
         calibrated = calibrated_probabilities(logits, self.temperature).gather(1, answers)[:, 0]
-        least = logits.new_tensor([self.by_class.get(label, self.familiarity) for label in range(logits.shape[1])])
+        least = logits.new_tensor(self.least_familiarities(logits.shape[1]))
         abstain = (familiarity(logits) < least[logits.argmax(1)]) | (calibrated < self.confidence)
         return calibrated, abstain
 

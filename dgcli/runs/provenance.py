@@ -1,15 +1,15 @@
 """Making the record of a new run: its config, and what it takes to repeat it."""
 
 import platform
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from dgcli.algorithms.method_files import files_of
-from dgcli.config.request import SETTING_FLAGS
 from dgcli.config.run_config import RunConfig
-from dgcli.core.shell import shell_command
 from dgcli.dataset.protocols import protocol_of
+from dgcli.runs.commands import train_command
 from dgcli.runs.records import InitialWeights, ModelSearch, Purpose, RunRecord
 
 _LIBRARIES = ("dgcli", "torch", "numpy", "pillow", "timm", "transformers", "open_clip_torch", "openvino")
@@ -40,28 +40,11 @@ def rerun_command(config: RunConfig) -> str:
     """Returns the command line that trains this run."""
     request = config.request
     algo = request.algo if request.algo and files_of(config.methods) else config.algorithm
-    words = ["dgcli", "train", "--algo", algo, "--dataset", request.dataset or config.dataset.name]
-    words += ["--preset", config.preset]
-    if protocol_of(config.dataset).chooses_domains:
-        for name in config.targets or ["none"]:
-            words += ["--target", name]
-        for name in config.sources if request.sources else []:
-            words += ["--source", name]
-    words += ["--trial", str(request.trial)]
-    if request.draw:
-        words += ["--draw", str(request.draw)]
-    for name in ("seed", *SETTING_FLAGS):
-        value = getattr(request, name)
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            words.append(f"--{flag}" if value else f"--no-{flag}")
-        elif value is not None:
-            words += [f"--{flag}", str(value)]
-    for name, value in request.overrides.items():
-        words += ["--set", f"{name}={value}"]
-    if request.track_target:
-        words.append("--track-target")
-    return shell_command(words)
+    request = replace(request, algo=algo, dataset=request.dataset or config.dataset.name, preset=config.preset)
+    if not protocol_of(config.dataset).chooses_domains:
+        return train_command(replace(request, targets=(), sources=()))
+    sources = config.sources if request.sources else ()
+    return train_command(replace(request, targets=config.targets or ["none"], sources=sources))
 
 
 @cache

@@ -104,9 +104,9 @@ def test_evaluate_matches_classes_by_name_on_another_dataset():
     dgcli("prepare", "folder", "--from", other, "--name", "other")
     scores = dgcli("evaluate", "--dataset", "other", "--json").json
     assert min(scores[key] for key in ("test_accuracy", "balanced_accuracy", "macro_f1")) > 0.9
-    (other / "RED").rename(other / "pink")
+    (other / "RED").rename(other / "reds")
     dgcli("prepare", "folder", "--from", other, "--name", "other")
-    assert "does not know: pink" in dgcli("evaluate", "--dataset", "other", status=2).err
+    assert "does not know: reds" in dgcli("evaluate", "--dataset", "other", status=2).err
 
 
 def test_unreadable_files_are_named_and_the_rest_answered():

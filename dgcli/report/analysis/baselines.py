@@ -24,34 +24,20 @@ class Comparison(NamedTuple):
     differences: dict[Row, Difference]
 
 
-def compare_with_erm(rows: Sequence[Row], matrices: Sequence[Row]) -> Comparison:
-    """Tests each row against the ERM row that was trained like it."""
-    return _compare("ERM", baseline_for, rows, matrices)
-
-
-def compare_with(name: str, rows: Sequence[Row], matrices: Sequence[Row]) -> Comparison:
-    """Tests each row against a baseline of the user's choice.
+def compare(
+    name: str | None, rows: Sequence[Row], matrices: Sequence[Row], *, shown: Collection[Row], required: bool = True
+) -> Comparison:
+    """Tests each of the `shown` rows and matrices against its baseline, which need not be shown.
 
     Args:
-        name: A method, whose rows each serve those that were trained alike, or the label of one row.
+        name: A method, whose rows each serve those that were trained alike, or the label of one row. None is ERM.
+        required: Whether a name that no row has is an error.
     """
-    scored = [row for row in (*rows, *matrices) if row.has_scores]
-    method_labels = {row.setup.algorithm: row.setup.method_label for row in scored}
-    method = find(name, method_labels)
-    if method == "erm":
-        return compare_with_erm(rows, matrices)
-    if method is not None:
-        return _compare(method_labels[method], partial(_plainest_row_of, method), rows, matrices)
-    row_labels = [row.label for row in scored if not find(row.label, method_labels)]
-    label = choose(name, unique([*method_labels, *row_labels]), "--baseline")
-    return _compare(label, partial(_row_with_label, label), rows, matrices)
-
-
-def _compare(name: str, find_baseline: _FindBaseline, rows: Sequence[Row], matrices: Sequence[Row]) -> Comparison:
+    name, find_baseline = _baseline_named(name, [row for row in (*rows, *matrices) if row.has_scores], required)
     baselines = {}
     for peers in (rows, matrices):
         for row in peers:
-            baseline = find_baseline(row, peers)
+            baseline = find_baseline(row, peers) if row in shown else None
             if baseline is not None and baseline is not row:
                 baselines[row] = baseline
     # The lines of one dataset's table are one family of tests. The parts of its matrices, in JSON, are another.
@@ -60,6 +46,18 @@ def _compare(name: str, find_baseline: _FindBaseline, rows: Sequence[Row], matri
         tests = [paired_difference(row.scores, baselines[row].scores) for row in family]
         differences.update(zip(family, holm(tests), strict=True))
     return Comparison(name, baselines, differences)
+
+
+def _baseline_named(name: str | None, scored: list[Row], required: bool) -> tuple[str, _FindBaseline]:
+    method_labels = {row.setup.algorithm: row.setup.method_label for row in scored}
+    method = find(name or "", method_labels)
+    if name is None or method == "erm":
+        return "ERM", baseline_for
+    if method is not None:
+        return method_labels[method], partial(_plainest_row_of, method)
+    labels = unique([*method_labels, *(row.label for row in scored if not find(row.label, method_labels))])
+    label = choose(name, labels, "--baseline") if required else find(name, labels) or name
+    return label, partial(_row_with_label, label)
 
 
 def baseline_for(row: Row, rows: Sequence[Row], algorithm: str = "erm") -> Row | None:

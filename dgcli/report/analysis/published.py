@@ -73,7 +73,7 @@ def published_tables() -> list[PaperTable]:
 def published_for(row: Row, selection: str) -> list[Published]:
     """Returns every published result of the row's method on its task, the closest to our protocol first."""
     setup = row.setup
-    if not row.has_scores or (len(setup.sources) > 1 and not row.parts):
+    if not row.has_scores or row.metric_name != setup.data.metrics[0] or (len(setup.sources) > 1 and not row.parts):
         return []
     sources = [setup.data.domains.index(name) for name in setup.sources]
     results = []

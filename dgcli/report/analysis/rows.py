@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from dgcli.core.files import digest_of
 from dgcli.report.analysis.selection import Candidate, CellKey, Selection
 from dgcli.report.load.entries import Entry, Setup
 from dgcli.report.statistics import Cell, Replicate, mean_and_error, mean_if_complete, trial_means
@@ -22,7 +23,8 @@ class Row:
     targets: tuple[str, ...]
     """The domains that a complete row has a cell for."""
     scores: _ScoresByTarget
-    """The official metric, in percent."""
+    """In percent."""
+    metric_name: str
     fewest_draws: int
     most_draws: int
     """With `fewest_draws`, the range of how many draws its cells chose from."""
@@ -31,6 +33,8 @@ class Row:
     """The values that set it apart from its neighbours, which its label shows."""
     parts: list["Row"] = field(default_factory=list)
     """A single-source matrix is a row too: these are its rows by source, and its own cells average over them."""
+    name: str | None = None
+    """The user's own label."""
 
     @cached_property
     def cells(self) -> dict[str, Cell]:
@@ -40,6 +44,11 @@ class Row:
         """Returns the cell of a target, which is empty if the row has no such target."""
         return self.cells.get(target, Cell(None))
 
+    @property
+    def metric_names(self) -> list[str]:
+        """The columns of a WILDS row: its own metric, and the protocol's others."""
+        return unique([self.metric_name, *self.setup.data.metrics])
+
     def metric(self, name: str) -> Cell:
         """Returns the cell of one metric of a WILDS row, which has a single target."""
         return mean_and_error(100 * pick.test[name] for pick in self.picks.values() if name in pick.test)
@@ -48,6 +57,19 @@ class Row:
     def average(self) -> float | None:
         """The mean of its cells, if every target has one."""
         return mean_if_complete(self.cells[target].mean for target in self.targets)
+
+    @property
+    def average_cell(self) -> Cell:
+        """The average, with the error of `by_trial` if every trial is complete."""
+        trials = max(self.cells[target].n for target in self.targets)
+        return Cell(self.average, self.by_trial.se if self.by_trial.n == trials else None)
+
+    @property
+    def worst(self) -> Cell:
+        """The cell of the target with the lowest mean, if every target has one."""
+        if self.average is None:
+            return Cell(None)
+        return min((self.cells[target] for target in self.targets), key=lambda cell: cell.mean or 0)
 
     @cached_property
     def by_trial(self) -> Cell:
@@ -70,6 +92,28 @@ class Row:
         return any(self.scores.values())
 
     @property
+    def scored_targets(self) -> tuple[str, ...]:
+        return tuple(target for target in self.targets if self.scores[target])
+
+    @property
+    def is_balanced(self) -> bool:
+        """Whether balanced accuracy selected all its runs, and is known for them."""
+        picks = self.picks.values()
+        return bool(picks) and all(pick.entry.is_balanced and "balanced_accuracy" in pick.test for pick in picks)
+
+    def in_metric(self, name: str) -> "Row":
+        """Returns the row with the same runs' scores in another metric, without the runs that lack it."""
+        picks = {cell: pick for cell, pick in self.picks.items() if name in pick.test}
+        scores: _ScoresByTarget = {target: {} for target in self.targets}
+        for (target, replicate), pick in picks.items():
+            scores[target][replicate] = 100 * pick.test[name]
+        return replace(self, scores=scores, metric_name=name, picks=picks)
+
+    def anchor(self, target: str) -> str:
+        """Returns a name for one of its cells, by which a page links to that cell's runs."""
+        return f"cell-{digest_of([repr(self.setup.key), target])[:12]}"
+
+    @property
     def winners(self) -> list[Entry]:
         """The runs that its scores come from."""
         return unique(pick.entry for pick in self.picks.values())
@@ -82,7 +126,7 @@ class Row:
 
     @property
     def label(self) -> str:
-        return label_of(self.setup, self.differs)
+        return label_of(self.setup, self.differs, self.name)
 
     @property
     def single_source(self) -> bool:
@@ -92,13 +136,11 @@ class Row:
 def make_row(entries: list[Entry], selection: Selection) -> Row:
     """Builds the row of runs that share a setup, from the outcome of selecting among them."""
     setup = entries[0].setup
-    picks = selection.picks()
+    metric = setup.data.metrics[0]
     targets = tuple(name for name in setup.data.columns if name not in setup.sources)
-    scores: _ScoresByTarget = {target: {} for target in targets}
-    for (target, replicate), pick in picks.items():
-        scores[target][replicate] = 100 * pick.test[setup.data.metrics[0]]
     draws = [len(candidates) for candidates in selection.candidates.values()] or [0]
-    return Row(setup, entries, targets, scores, fewest_draws=min(draws), most_draws=max(draws), picks=picks)
+    row = Row(setup, entries, targets, {}, metric, min(draws), max(draws), picks=selection.picks())
+    return row.in_metric(metric)
 
 
 def single_source_matrices(rows: Iterable[Row]) -> list[Row]:
@@ -121,6 +163,7 @@ def _make_matrix(parts: list[Row]) -> Row:
         entries=[entry for part in parts for entry in part.entries],
         targets=tuple(scores),
         scores=scores,
+        metric_name=parts[0].metric_name,
         fewest_draws=min(part.fewest_draws for part in parts),
         most_draws=max(part.most_draws for part in parts),
         differs={name: value for name, value in parts[0].differs.items() if name != "sources"},
@@ -128,16 +171,17 @@ def _make_matrix(parts: list[Row]) -> Row:
     )
 
 
-def label_of(setup: Setup, differs: dict[str, Any]) -> str:
-    """Returns a label such as `ERM` or `ARM (steps=100, transductive)`."""
+def label_of(setup: Setup, differs: dict[str, Any], name: str | None = None) -> str:
+    """Returns a label such as `ERM` or `ARM (steps=100, transductive)`. A `name` replaces all but the caveats."""
     remarks = []
-    if differs:
+    if differs and not name:
         remarks.append(format_settings(differs))
     if setup.transductive:
         remarks.append("transductive")
     if setup.saw_target:
         remarks.append("saw the target")
-    return f"{setup.method_label} ({', '.join(remarks)})" if remarks else setup.method_label
+    name = name or setup.method_label
+    return f"{name} ({', '.join(remarks)})" if remarks else name
 
 
 def label_rows(rows: Sequence[Row]) -> None:

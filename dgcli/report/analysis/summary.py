@@ -40,7 +40,7 @@ def summarise(rows: Sequence[Row], baselines: dict[Row, Row]) -> list[Summary]:
         known_scores = [score for score in scores if score is not None]
         summary = Summary(
             algorithm=setup.algorithm,
-            label=label_of(setup, variations[group[0]]),
+            label=label_of(setup, variations[group[0]], group[0].name),
             preset=setup.preset,
             cells=cells,
             average=mean_if_complete(cell.mean for cell in cells.values()),

@@ -10,6 +10,9 @@ from dgcli.dataset.protocols import PROTOCOLS, Metric, Protocol
 from dgcli.report.values import canonical
 from dgcli.runs.folder import RunFolder
 
+METRICS = ("accuracy", "balanced_accuracy", "macro_f1", "auroc")
+"""Those that `--metric` offers."""
+
 
 @dataclass(frozen=True)
 class Data:
@@ -126,8 +129,8 @@ class Entry:
     pretrained_digest: str = ""
     searched_backbone: str = ""
     """What the model search chose: the backbone's name, and whether it was fine-tuned."""
-    balanced: dict[str, float] = field(default_factory=dict)
-    """By target, the balanced accuracy, if the run was selected for that."""
+    is_balanced: bool = False
+    """Whether it was selected by balanced accuracy."""
     warnings: list[str] = field(default_factory=list)
     run: RunFolder | None = None
     """None for other programs' records."""

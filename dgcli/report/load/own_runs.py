@@ -1,8 +1,9 @@
 """Reads dgcli's run folders for a report."""
 
 import math
+from typing import Any
 
-from dgcli.report.load.entries import Data, Entry, Setup, Step, fixed_sources
+from dgcli.report.load.entries import METRICS, Data, Entry, Setup, Step, fixed_sources
 from dgcli.runs.folder import RunFolder
 from dgcli.runs.records import RUN_FORMAT, Failure, Result, RunRecord
 
@@ -103,7 +104,9 @@ def _add_result(entry: Entry, result: Result | Failure) -> None:
         if result.final_average:
             entry.average_holdout = result.test_holdout
         if result.selection_metric == "balanced_accuracy":
-            entry.balanced = {target: result.test[target]["balanced_accuracy"] for target in entry.targets}
+            entry.is_balanced = True
             entry.warnings += [_WEAK] if result.weaknesses else []
-        metrics = entry.setup.data.metrics
-        entry.test = {target: {name: result.test[target][name] for name in metrics} for target in entry.targets}
+        metrics = {*entry.setup.data.metrics, *METRICS}
+        for target in entry.targets:
+            scores: dict[str, Any] = dict(result.test[target])
+            entry.test[target] = {name: scores[name] for name in metrics if name in scores}

@@ -12,16 +12,18 @@ from dgcli.report.analysis.tables import Report
 from dgcli.report.render.cells import (
     EMPTY,
     METRIC_TITLES,
+    format_cell,
     format_cells,
     format_number,
     format_signed,
     mark_warnings,
+    metric_in_words,
     qualified_label,
     row_warning_notes,
     table_title,
     warning_notes,
 )
-from dgcli.report.statistics import ALPHA, Difference, Replicate
+from dgcli.report.statistics import ALPHA, Difference
 from dgcli.report.values import format_settings, format_value, grouped, unique
 
 _SETTINGS_ALWAYS_NOTED = ("backbone", "frozen", "steps")
@@ -50,7 +52,7 @@ def summary_table(report: Report) -> Table | None:
         header,
         lines,
         kind="summary",
-        title="Accuracy by dataset, %",
+        title=f"{METRIC_TITLES[report.metric or 'accuracy']} by dataset, %",
         notes=notes,
         label_columns=2,
         ranked_columns=range(2, len(header) - 3),
@@ -63,38 +65,34 @@ def _format_score(score: int | None) -> str:
     return f"{score:+d}" if score else "0"
 
 
-def accuracy_table(report: Report, rows: Sequence[Row], subject: str = "accuracy by target domain, %") -> Table:
+def accuracy_table(report: Report, rows: Sequence[Row], subject: str = "by target domain, %") -> Table:
     """Returns the table with a column for each target that any of the rows has held out."""
     domains = unique(domain for row in rows for domain in row.targets)
     tried = {target for row in rows for target in row.tried_targets}
     targets = [domain for domain in domains if domain in tried]
     untried = [domain for domain in domains if domain not in tried]
-    has_average = any(row.average is not None for row in rows)
+    summaries = ["Average", "Worst"] if report.metric else ["Average"]
+    if all(row.average is None for row in rows):
+        summaries = []
     lines = []
     for row in rows:
         cells, n = format_cells([row.cell(target) for target in targets])
-        if has_average:
-            cells.append(format_number(row.average))
+        cells += [format_cell(row.average_cell), format_cell(row.worst)][: len(summaries)]
         lines.append([mark_warnings(row.label, row.warnings), row.setup.preset, *cells, n])
     notes = _protocol_notes(report, rows)
     if untried:
         notes.append(f"No run has held out {', '.join(untried)} yet, so there is no average. --target chooses one.")
-    columns = [*targets, "Average"] if has_average else targets
-    return _results_table(table_title(report, rows[0], subject), columns, lines, notes)
+    title = table_title(report, rows[0], f"{metric_in_words(rows[0].metric_name)} {subject}")
+    anchors = [[row.anchor(target) for target in targets] for row in rows]
+    return _results_table(title, [*targets, *summaries], lines, notes, anchors)
 
 
 def balanced_table(report: Report, rows: Sequence[Row]) -> Table | None:
     """Returns the table of balanced accuracy, for the rows whose runs were selected by it."""
-    balanced = []
-    for row in rows:
-        if report.selection == "training-domain" and row.picks and all(entry.balanced for entry in row.winners):
-            scores: dict[str, dict[Replicate, float]] = {target: {} for target in row.targets}
-            for (target, replicate), pick in row.picks.items():
-                scores[target][replicate] = 100 * pick.entry.balanced[target]
-            balanced.append(replace(row, scores=scores))
-    if not balanced:
+    balanced = [row.in_metric("balanced_accuracy") for row in rows if row.is_balanced]
+    if report.metric or not balanced:
         return None
-    table = accuracy_table(report, balanced, "balanced accuracy by target domain, %")
+    table = accuracy_table(report, balanced)
     return replace(
         table, notes=["The mean of the classes' recalls, which selected these runs.", *row_warning_notes(balanced)]
     )
@@ -102,20 +100,32 @@ def balanced_table(report: Report, rows: Sequence[Row]) -> Table | None:
 
 def metrics_table(report: Report, rows: Sequence[Row]) -> Table:
     """Returns the table of a WILDS dataset, with a column for each metric."""
-    metrics = rows[0].setup.data.metrics
+    metrics = rows[0].metric_names
     lines = []
     for row in rows:
         cells, n = format_cells([row.metric(name) for name in metrics])
         lines.append([mark_warnings(row.label, row.warnings), row.setup.preset, *cells, n])
     title = table_title(report, rows[0], "WILDS test split, %")
     columns = [METRIC_TITLES[name] for name in metrics]
-    return _results_table(title, columns, lines, _protocol_notes(report, rows))
+    anchors = [[row.anchor(row.targets[0])] * len(metrics) for row in rows]
+    return _results_table(title, columns, lines, _protocol_notes(report, rows), anchors)
 
 
-def _results_table(title: str, columns: list[str], lines: list[list[str]], notes: list[str]) -> Table:
+def _results_table(
+    title: str, columns: list[str], lines: list[list[str]], notes: list[str], anchors: list[list[str]]
+) -> Table:
     header = ["Algorithm", "Preset", *columns, "n"]
     ranked = range(2, 2 + len(columns))
-    return Table(header, lines, kind="accuracy", title=title, notes=notes, label_columns=2, ranked_columns=ranked)
+    return Table(
+        header,
+        lines,
+        kind="accuracy",
+        title=title,
+        notes=notes,
+        label_columns=2,
+        ranked_columns=ranked,
+        anchors=anchors,
+    )
 
 
 def _protocol_notes(report: Report, rows: Sequence[Row]) -> list[str]:
@@ -182,11 +192,12 @@ def versus_table(report: Report, rows: Sequence[Row]) -> Table | None:
             lines.append(_versus_line(row, versus.baselines[row], difference))
     if not lines:
         return None
+    in_metric = f" in {metric_in_words(rows[0].metric_name)}" if report.metric or rows[0].is_balanced else ""
     return Table(
         ["Algorithm", "Preset", "Targets", "Difference", "95% interval", "n", "p", "Verdict"],
         lines,
         kind="versus",
-        title=table_title(report, rows[0], f"difference from {versus.name}, points"),
+        title=table_title(report, rows[0], f"difference from {versus.name}{in_metric}, points"),
         notes=_versus_notes(versus, rows, differences),
         label_columns=3,
     )
@@ -254,7 +265,11 @@ def _matrix_table(report: Report, matrix: Row) -> Table:
         ["Source", *matrix.targets, "Average", "n"],
         lines,
         kind="map",
-        title=table_title(report, matrix, f"{matrix.label}, preset {matrix.setup.preset}, single-source accuracy, %"),
+        title=table_title(
+            report,
+            matrix,
+            f"{matrix.label}, preset {matrix.setup.preset}, single-source {metric_in_words(matrix.metric_name)}, %",
+        ),
         notes=["Columns are targets.", *_protocol_notes(report, matrix.parts)],
         label_columns=1,
         values=means,

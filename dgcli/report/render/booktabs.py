@@ -4,6 +4,7 @@ import itertools
 import re
 import string
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from dgcli.core.errors import UserError
 from dgcli.core.tables import Table
@@ -14,6 +15,7 @@ from dgcli.report.render.layout import report_tables
 from dgcli.report.values import unique
 
 _KINDS_FOR_A_PAPER = ("summary", "accuracy", "versus", "map", "explanations")
+_LABEL = re.compile(r"[A-Za-z0-9:._-]+")
 
 # Widths are in points. These are of article's twocolumn, which is narrower than the conferences' styles.
 _COLUMN_WIDTH = 229
@@ -34,17 +36,33 @@ _MAX_ROWS = 40
 _MAX_NUMBER_COLUMNS = 10
 
 
-def render_booktabs(report: Report) -> str:
-    """Returns the report's tables of results as floats to paste into a paper."""
+def render_booktabs(report: Report, caption: str | None = None, label: str | None = None) -> str:
+    """Returns the report's tables of results as floats to paste into a paper.
+
+    Args:
+        caption: Plain text, in place of the first table's title.
+        label: The first float's `\\label`. The others get it with `-2`, `-3` and so on.
+    """
+    if label is not None and not _LABEL.fullmatch(label):
+        raise UserError(f"--label {label!r} may hold only letters, digits and : . _ -, as in tab:results.")
     tables = [table for table in report_tables(report, winners=False) if table.kind in _KINDS_FOR_A_PAPER]
     if not tables:
         raise UserError("There is no table of results: no run has a target. Train with --target, or name other runs.")
-    floats = [text for table in tables for text in _to_floats(table)]
+    if caption:
+        tables[0] = replace(tables[0], title=caption.strip().removesuffix("."))
+    further_labels = (label and f"{label}-{number}" for number in itertools.count(2))
+    labels = itertools.chain([label], further_labels)
+    floats = [text for table in tables for text in _to_floats(table, labels)]
     packages = "booktabs,graphicx" if any(r"\resizebox" in text for text in floats) else "booktabs"
     return "\n\n".join([rf"% The preamble needs \usepackage{{{packages}}}", *floats]) + "\n"
 
 
-def _to_floats(table: Table) -> Iterator[str]:
+def table_as_booktabs(table: Table) -> str:
+    """Returns one table's floats."""
+    return "\n\n".join(_to_floats(table, itertools.repeat(None)))
+
+
+def _to_floats(table: Table, labels: Iterator[str | None]) -> Iterator[str]:
     """Yields as many floats as the table needs. Each repeats the label columns."""
     constant_columns = _constant_columns(table)
     columns = [column for column in range(len(table.header)) if column not in constant_columns]
@@ -63,7 +81,7 @@ def _to_floats(table: Table) -> Iterator[str]:
     row_chunks = _chunks(range(len(table.rows)), _MAX_ROWS)
     column_chunks = _chunks(number_columns, _MAX_NUMBER_COLUMNS)
     for rows, chunk in itertools.product(row_chunks, column_chunks):
-        yield "\n".join(comments + _float_lines(table, caption, rows, [*label_columns, *chunk]))
+        yield "\n".join(comments + _float_lines(table, caption, next(labels), rows, [*label_columns, *chunk]))
         comments = []
         caption = " ".join([f"{table.title}, continued.", *warning_notes_of(table)])
 
@@ -81,7 +99,7 @@ def _chunks(items: Sequence[int], size: int) -> list[Sequence[int]]:
     return [items[start : start + size] for start in range(0, len(items), size)] or [items]
 
 
-def _float_lines(table: Table, caption: str, rows: Sequence[int], columns: list[int]) -> list[str]:
+def _float_lines(table: Table, caption: str, label: str | None, rows: Sequence[int], columns: list[int]) -> list[str]:
     """Returns the lines of a float that holds these rows and columns of the table."""
     texts = [table.header, *(table.rows[row] for row in rows)]
     column_widths = [max(_estimate_width(cells[column]) for cells in texts) for column in columns]
@@ -94,6 +112,7 @@ def _float_lines(table: Table, caption: str, rows: Sequence[int], columns: list[
     return [
         rf"\begin{{{environment}}}[t]",
         rf"\caption{{{escape_latex(caption)}}}",
+        *([rf"\label{{{label}}}"] if label else []),
         rf"\smallskip\centering\small\setlength{{\tabcolsep}}{{{_CELL_PADDING}pt}}",
         *tabular,
         rf"\end{{{environment}}}",

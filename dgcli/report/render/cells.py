@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from dgcli.core.tables import Table
 from dgcli.report.analysis.rows import Row
@@ -10,7 +11,24 @@ from dgcli.report.statistics import Cell
 from dgcli.report.values import unique
 
 EMPTY = "-"
-METRIC_TITLES = {"accuracy": "Accuracy", "macro_f1": "Macro F1", "worst_region_accuracy": "Worst-region accuracy"}
+METRIC_TITLES = {
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "macro_f1": "Macro F1",
+    "auroc": "AUROC",
+    "worst_region_accuracy": "Worst-region accuracy",
+}
+
+
+def metric_in_words(metric: str) -> str:
+    """Returns a metric's name for the middle of a sentence."""
+    title = METRIC_TITLES[metric]
+    return title if title.isupper() else title[0].lower() + title[1:]
+
+
+def rounded(value: Any) -> Any:
+    """Rounds a float to three significant digits, and returns anything else as it is."""
+    return float(f"{value:.3g}") if isinstance(value, float) else value
 
 
 def table_title(report: Report, row: Row, subject: str) -> str:

@@ -12,6 +12,7 @@ from dgcli.report.analysis.grids import Grid
 from dgcli.report.analysis.published import Published
 from dgcli.report.analysis.rows import Row
 from dgcli.report.analysis.tables import Report
+from dgcli.report.render.layout import answer_lines
 from dgcli.report.statistics import Cell
 
 Json = dict[str, Any]
@@ -25,6 +26,7 @@ def as_dict(report: Report) -> Json:
     """Returns the report with the keys that docs/reports.md lists for JSON."""
     return {
         "selection": report.selection,
+        "answers": answer_lines(report),
         "runs": len(report.runs),
         "rows": [_row_json(report, row) for row in report.rows],
         "baseline": report.versus.name,
@@ -54,11 +56,12 @@ def _row_json(report: Report, row: Row) -> Json:
     setup = row.setup
     metrics: dict[str, Cell] = {}
     if setup.data.by_metric:
-        metrics = {name: row.metric(name) for name in setup.data.metrics}
+        metrics = {name: row.metric(name) for name in row.metric_names}
     column_key = "metric" if setup.data.by_metric else "domain"
     return _names_json(row, row.label) | {
-        "metric": setup.data.metrics[0],
+        "metric": row.metric_name,
         "average": row.average,
+        "worst": row.worst.mean,
         "cells": _cells_json(row.cells, "domain"),
         "by_trial": row.by_trial._asdict(),
         "metrics": _cells_json(metrics, "metric"),
@@ -148,7 +151,7 @@ def _winners_json(row: Row) -> Iterator[Json]:
             "seed": entry.seed,
             "step": pick.step,
             "selected_on": 100 * pick.score,
-            "test": 100 * pick.test[row.setup.data.metrics[0]],
+            "test": 100 * pick.test[row.metric_name],
             "run": str(entry.path),
             "hparams": entry.hparams,
             "command": entry.command,
@@ -207,12 +210,12 @@ def _accuracies(row: Row, papers: list[Published]) -> Iterator[_Measurement]:
 
     their_cells = paper.cells if paper else {}
     if row.setup.data.by_metric:
-        for metric in row.setup.data.metrics:
+        for metric in row.metric_names:
             yield beside(_Measurement("test", metric, *row.metric(metric)), their_cells.get(metric))
     else:
         for target in row.targets:
-            yield beside(_Measurement(target, "accuracy", *row.cells[target]), their_cells.get(target))
-        yield beside(_Measurement("", "average_accuracy", row.average), paper.average if paper else None)
+            yield beside(_Measurement(target, row.metric_name, *row.cells[target]), their_cells.get(target))
+        yield beside(_Measurement("", f"average_{row.metric_name}", row.average), paper.average if paper else None)
 
 
 def _differences(row: Row, comparison: Comparison, metric: str) -> Iterator[_Measurement]:

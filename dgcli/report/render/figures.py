@@ -15,6 +15,7 @@ from dgcli.core.plots import Style
 from dgcli.core.tables import Table, printable
 from dgcli.report.analysis.rows import Row
 from dgcli.report.load.entries import Entry, Step
+from dgcli.report.render.cells import metric_in_words
 
 COLOURS = ("#8a94a6", "#2563eb", "#ea7a1a", "#0f9d76", "#a24bd8", "#d9385e", "#0aa5c9", "#b79b00")
 _INK = "#1c2433"
@@ -46,6 +47,7 @@ def domain_bars(rows: dict[str, Row], targets: Sequence[str]) -> Figure:
     figure = Figure()
     axes = figure.add_subplot()
     spacing = min(0.8 / len(rows), 0.07 * len(targets))
+    metric = next(iter(rows.values())).metric_name
     has_room_for_numbers = len(rows) * len(targets) <= 3 * _figure_width()
     handles = {}
     for index, (name, row) in enumerate(rows.items()):
@@ -64,7 +66,10 @@ def domain_bars(rows: dict[str, Row], targets: Sequence[str]) -> Figure:
                 height = cell.mean or 0
                 axes.text(x, height + (cell.se or 0) + 1, f"{height:.1f}", ha="center", va="bottom", fontsize=7.5)
     axes.set_xticks(range(len(targets)), _tick_labels(targets))
-    axes.set(xlim=(-0.5, len(targets) - 0.5), ylabel="Test, %")
+    axes.set(
+        xlim=(-0.5, len(targets) - 0.5),
+        ylabel="Test, %" if metric == "accuracy" else f"Test {metric_in_words(metric)}, %",
+    )
     axes.margins(y=0.08)
     axes.grid(axis="y")
     _add_legend(figure, handles)

@@ -1,5 +1,6 @@
 """The formats of a report: choosing one, checking where it goes, and rendering it."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from dgcli.core.errors import UserError
@@ -12,7 +13,7 @@ from dgcli.report.render.latex import render_latex
 from dgcli.report.render.page import render_html
 from dgcli.report.render.text_formats import render_markdown, render_terminal
 
-_RENDERERS = {
+_RENDERERS: dict[str, Callable[[Report], str]] = {
     "markdown": render_markdown,
     "latex": render_latex,
     "booktabs": render_booktabs,
@@ -56,12 +57,24 @@ def check_destination(out: Path) -> None:
     check_outputs([out])
 
 
-def render_report(report: Report, name: str = "terminal", *, details: bool = False) -> str:
+def render_report(
+    report: Report,
+    name: str = "terminal",
+    *,
+    details: bool = False,
+    caption: str | None = None,
+    label: str | None = None,
+) -> str:
     """Returns the report as text in one of `FORMATS`.
 
     Args:
         name: The format.
         details: Whether the terminal format lists the winning runs and every problem. Other formats ignore it.
+        caption, label: Those of the first table, in the format `booktabs`.
     """
     name = choose(name, FORMATS, "format")
+    if name == "booktabs":
+        return render_booktabs(report, caption, label)
+    if caption or label:
+        raise UserError("--caption and --label are for a paper's tables. Add --format booktabs.")
     return render_terminal(report, details=details) if name == "terminal" else _RENDERERS[name](report)

@@ -14,6 +14,7 @@ from dgcli.report.render.accuracy_tables import (
     summary_table,
     versus_table,
 )
+from dgcli.report.render.answers import answer_sentences
 from dgcli.report.render.published_tables import explanations_table, published_table
 from dgcli.report.render.run_tables import problems_table, untargeted_table, winners_table
 from dgcli.report.values import grouped
@@ -28,6 +29,11 @@ def headline(report: Report) -> str:
     if pair_runs:
         text += f" Pair runs, which serve only the leave-one-out rule: {pair_runs:,}."
     return printable(text)
+
+
+def answer_lines(report: Report, *, fewest_rows: int = 1) -> list[str]:
+    """Returns a line for each dataset that says which method is best, if it ranks at least so many rows."""
+    return [" ".join(answer_sentences(answer)) for answer in report.answers if len(answer.ranking) >= fewest_rows]
 
 
 def report_tables(report: Report, *, winners: bool = True, max_problems: int | None = None) -> list[Table]:
@@ -62,7 +68,7 @@ def dataset_tables(report: Report, rows: list[Row]) -> list[Table]:
     tables.append(balanced_table(report, [row for row in multi_source if not data.by_metric]))
     tables += [grid_table(report, grid) for grid in grids]
     if len(complete_matrices) > 1:
-        tables.append(accuracy_table(report, complete_matrices, "accuracy by target, averaged over single sources, %"))
+        tables.append(accuracy_table(report, complete_matrices, "by target, averaged over single sources, %"))
     for matrix in matrices:
         tables += matrix_tables(report, matrix)
     tables.append(versus_table(report, [*multi_source, *matrices]))

@@ -184,11 +184,12 @@ def _curves_plot(rows: Sequence[Row], targets: Sequence[str], name_of: _NameOf) 
 
 
 def _first_winners_steps(row: Row, target: str) -> list[Step]:
-    """Returns the evaluations of the first trial's winner, from its log if selection has not read that already."""
     winners = _winners_for(row, target)
-    if not winners:
-        return []
-    entry = winners[0]
+    return steps_of(winners[0]) if winners else []
+
+
+def steps_of(entry: Entry) -> list[Step]:
+    """Returns a run's evaluations, from its log if nothing has read that yet."""
     if entry.run and not entry.steps:
         with _skipping_damaged_files():
             return read_steps(entry.run)

@@ -1,12 +1,19 @@
 """The tables that list single runs: the winners, those without a target, and those with a problem."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from dgcli.core.tables import Table
 from dgcli.report.analysis.rows import Row
 from dgcli.report.analysis.tables import Report
-from dgcli.report.render.cells import EMPTY, format_number, mark_warnings, row_warning_notes, table_title, warning_notes
+from dgcli.report.render.cells import (
+    EMPTY,
+    format_number,
+    mark_warnings,
+    rounded,
+    row_warning_notes,
+    table_title,
+    warning_notes,
+)
 from dgcli.report.values import format_settings, grouped
 
 
@@ -16,7 +23,7 @@ def winners_table(report: Report, rows: Sequence[Row]) -> Table | None:
     for row in rows:
         for (target, _), pick in row.picks.items():
             entry = pick.entry
-            hparams = {name: _round(value) for name, value in entry.hparams.items()}
+            hparams = {name: rounded(value) for name, value in entry.hparams.items()}
             line = [
                 mark_warnings(row.label, entry.warnings),
                 row.setup.preset,
@@ -25,7 +32,7 @@ def winners_table(report: Report, rows: Sequence[Row]) -> Table | None:
                 str(entry.draw),
                 EMPTY if pick.step is None else str(pick.step),
                 format_number(100 * pick.score),
-                format_number(100 * pick.test[row.setup.data.metrics[0]]),
+                format_number(100 * pick.test[row.metric_name]),
                 f"{entry.path}: {format_settings(hparams)}; {entry.command}",
             ]
             lines.append(line)
@@ -35,11 +42,6 @@ def winners_table(report: Report, rows: Sequence[Row]) -> Table | None:
     title = table_title(report, rows[0], "the winning runs")
     notes = row_warning_notes(rows)
     return Table(header, lines, kind="winners", title=title, notes=notes, label_columns=3, ends_in_prose=True)
-
-
-def _round(value: Any) -> Any:
-    """Rounds a float to three significant digits."""
-    return float(f"{value:.3g}") if isinstance(value, float) else value
 
 
 def untargeted_table(report: Report) -> Table | None:
