@@ -148,6 +148,8 @@ class TuningStage:
         config = self.planner.configured(racer.settings)
         count = self._affordable(_LABEL_IMAGES, _PROBE_SHARE, racer.network)
         names = [name for name in _AUGMENTATIONS if name != "stain" or self.probes.has_colour()]
+        if not board.sample.by_source:  # one source has one texture, which the network would otherwise rely on
+            names.append("texture")
         if self._given.get("safe_augmentation"):
             names = list(_SAFE_AUGMENTATIONS)
         self.label_checks = self.probes.label_checks(config, count, names)

@@ -31,6 +31,9 @@ _SHARPEN = 0.5
 _BLUR_WIDTH = 0.05
 """As a share of the image's side."""
 _NOISE = 0.04
+_TEXTURE = (-0.15, 0.25)
+"""The range of the standard deviation in log brightness. A negative draw leaves the image alone."""
+_TEXTURE_GRIDS = (2, 4, 8, 16, 32, 64)
 _RANDAUGMENT_OPERATIONS = 2
 _RANDAUGMENT_MAGNITUDE = 0.3
 
@@ -68,6 +71,8 @@ def augment_batch(images: Tensor, names: Collection[str], size: int, draws: Shar
     if "noise" in names:  # one pattern serves the whole batch, since drawing one for each image is slow
         pattern = upload(draws.rng.standard_normal((size, size), np.float32), images.device)
         images = images.addcmul_(pattern, draws.uniform(-_NOISE, _NOISE, 1, 1, 1))
+    if "texture" in names:
+        images = images * (_fractal_noise(size, draws) * draws.uniform(*_TEXTURE, 1, 1, 1).relu()).exp_()
     return images.clamp_(0, 1)
 
 
@@ -117,6 +122,19 @@ def _mix_densities(images: Tensor, names: Collection[str], draws: ShardDraws) ->
         offset += draws.uniform(-_WHITE_BALANCE, _WHITE_BALANCE, 3, 1)
     logarithms = images.add_(_BLACK_LEVEL).log_().flatten(2)
     return torch.baddbmm(offset, mixing, logarithms).exp_().sub_(_BLACK_LEVEL).clamp_(0, 1).view_as(images)
+
+
+def _fractal_noise(size: int, draws: ShardDraws) -> Tensor:
+    """Returns N x 1 x S x S patterns with a standard deviation of 1, from smooth shading to fine grain."""
+    roughness = draws.uniform(0.5, 1, 1, 1, 1)
+    pattern = draws.uniform(-1, 1, 1, 1, 1)
+    for octave, side in enumerate(_TEXTURE_GRIDS):
+        pattern = F.interpolate(pattern, side, mode="bilinear") + roughness**octave * draws.uniform(
+            -1, 1, 1, side, side
+        )
+    pattern = F.interpolate(pattern, size, mode="bilinear")
+    pattern = pattern - pattern.mean((2, 3), keepdim=True)
+    return pattern / pattern.square().mean((2, 3), keepdim=True).sqrt()
 
 
 def _box_blur(images: Tensor) -> Tensor:

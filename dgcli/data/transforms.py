@@ -18,7 +18,19 @@ resize     squash to a square, always.
 rxrx1      squash, and standardise each image; in training, a random quarter turn and flip.
 """
 
-AUGMENTATIONS = ("flip", "turn", "rotate", "zoom", "light", "stain", "colour", "blur", "noise", "randaugment")
+AUGMENTATIONS = (
+    "flip",
+    "turn",
+    "rotate",
+    "zoom",
+    "light",
+    "stain",
+    "colour",
+    "blur",
+    "noise",
+    "texture",
+    "randaugment",
+)
 """The names that the setting `augment` joins with `+`. `targeted` applies them."""
 VIEWS = (1, 2, 4, 8)
 """How many flips and turns of an image a prediction can be averaged over."""

@@ -107,3 +107,13 @@ def test_the_first_screen_has_the_verdict_and_a_cell_leads_to_its_runs(width, he
         assert runs.locator("polyline").count() == 3
         assert "lr=5e-05" in runs.inner_text()
         assert not visit.errors
+
+
+@pytest.mark.slow
+def test_the_plot_of_gains_pairs_each_trial_with_erms():
+    write_methods()
+    dgcli("report", "--row", "erm,ridg", "--plots", "figures")
+    *_, average = Path("figures/pacs-gains.csv").read_text(encoding="utf-8").splitlines()
+    label, target, *numbers = average.split(",")
+    assert (label, target) == ("RIDG", "(average)")
+    assert list(map(float, numbers)) == pytest.approx([5.1, 0.047, 3], abs=0.001)

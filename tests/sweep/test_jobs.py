@@ -298,7 +298,7 @@ def test_every_job_kind_of_a_shipped_file_resolves_and_the_manual_has_its_size(n
     for dataset in ("vlcs", "office-home", "terra-incognita"):
         listed_dataset(dataset, DOMAINS)
     listed_dataset("domain-net", [*DOMAINS, "quickdraw", "real"])
-    listed_dataset("cub-dg", DOMAINS, "cub-dg")
+    listed_dataset("cub-dg", ["Photo", "Cartoon", "Art", "Paint"], "cub-dg")
     for dataset in ("iwildcam", "camelyon17", "rxrx1", "fmow"):
         listed_dataset(dataset, [str(group) for group in range(12)], "wilds")
     listed_dataset("prepared-last", DOMAINS, "cub-dg")

@@ -13,9 +13,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from dgcli.core.plots import Style
 from dgcli.core.tables import Table, printable
-from dgcli.report.analysis.rows import Row
 from dgcli.report.load.entries import Entry, Step
-from dgcli.report.render.cells import metric_in_words
+from dgcli.report.statistics import Cell
 
 COLOURS = ("#8a94a6", "#2563eb", "#ea7a1a", "#0f9d76", "#a24bd8", "#d9385e", "#0aa5c9", "#b79b00")
 _INK = "#1c2433"
@@ -42,34 +41,33 @@ _MAX_ANNOTATED_COLUMNS = 12
 """A matrix with more columns has no room for numbers in its cells."""
 
 
-def domain_bars(rows: dict[str, Row], targets: Sequence[str]) -> Figure:
+def domain_bars(
+    rows: dict[str, dict[str, Cell]], targets: Sequence[str], y_label: str, first_colour: int = 0
+) -> Figure:
     """Draws a group of bars for each target, with a bar for each named row."""
     figure = Figure()
     axes = figure.add_subplot()
     spacing = min(0.8 / len(rows), 0.07 * len(targets))
-    metric = next(iter(rows.values())).metric_name
     has_room_for_numbers = len(rows) * len(targets) <= 3 * _figure_width()
     handles = {}
     for index, (name, row) in enumerate(rows.items()):
         offset = (index - (len(rows) - 1) / 2) * spacing
-        cells = {x + offset: row.cell(target) for x, target in enumerate(targets) if row.cell(target).n}
+        cells = {x + offset: row[target] for x, target in enumerate(targets) if row[target].n}
         handles[name] = axes.bar(
             x=list(cells),
             height=[cell.mean or 0 for cell in cells.values()],
             width=0.9 * spacing,
             yerr=[math.nan if cell.se is None else cell.se for cell in cells.values()],
-            color=COLOURS[index],
+            color=COLOURS[first_colour + index],
             error_kw={"elinewidth": 1, "ecolor": _INK},
         )
         if has_room_for_numbers:
             for x, cell in cells.items():
                 height = cell.mean or 0
-                axes.text(x, height + (cell.se or 0) + 1, f"{height:.1f}", ha="center", va="bottom", fontsize=7.5)
+                top = (x, max(height + (cell.se or 0), 0))
+                axes.annotate(f"{height:.1f}", top, (0, 2), textcoords="offset points", ha="center", fontsize=7.5)
     axes.set_xticks(range(len(targets)), _tick_labels(targets))
-    axes.set(
-        xlim=(-0.5, len(targets) - 0.5),
-        ylabel="Test, %" if metric == "accuracy" else f"Test {metric_in_words(metric)}, %",
-    )
+    axes.set(xlim=(-0.5, len(targets) - 0.5), ylabel=y_label)
     axes.margins(y=0.08)
     axes.grid(axis="y")
     _add_legend(figure, handles)

@@ -37,7 +37,7 @@ def render_html(report: Report) -> str:
                 "tables": [_truncate(table) for table in dataset_tables(report, rows)],
                 "winners": _truncate(winners_table(report, rows)),
                 "cells": runs_by_cell(rows),
-                "pictures": choose_pictures(rows),
+                "pictures": choose_pictures(rows, report.versus),
             }
             sections.append(section)
             meter.advance()

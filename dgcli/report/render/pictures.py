@@ -19,13 +19,14 @@ from dgcli.core.log import warn
 from dgcli.core.messages import counted
 from dgcli.core.plots import svg_uri
 from dgcli.core.tables import printable
+from dgcli.report.analysis.baselines import Comparison
 from dgcli.report.analysis.explanations import Sample, read_explanation
 from dgcli.report.analysis.rows import Row, single_source_matrices
 from dgcli.report.load.entries import Entry, Step
 from dgcli.report.load.own_runs import read_steps
 from dgcli.report.render import figures
-from dgcli.report.render.cells import mark_warnings, row_warning_notes
-from dgcli.report.statistics import mean
+from dgcli.report.render.cells import mark_warnings, metric_in_words, row_warning_notes
+from dgcli.report.statistics import Cell, mean, mean_and_error, trial_means
 from dgcli.report.values import unique
 from dgcli.runs.folder import RunFolder
 from dgcli.runs.records import Result
@@ -75,6 +76,7 @@ class Pictures:
     """The pictures of one dataset."""
 
     bars: Plot | None = None
+    gains: Plot | None = None
     curves: Plot | None = None
     searches: list[Plot] = field(default_factory=list)
     confusions: list[Plot] = field(default_factory=list)
@@ -83,7 +85,7 @@ class Pictures:
     """Explained images, by a title that names their run."""
 
 
-def choose_pictures(rows: Sequence[Row]) -> Pictures:
+def choose_pictures(rows: Sequence[Row], versus: Comparison | None = None) -> Pictures:
     """Returns the pictures for the rows of one dataset. Where not all rows fit, the best are shown."""
     scored = [row for row in rows if row.picks]
     if not scored:
@@ -100,6 +102,7 @@ def choose_pictures(rows: Sequence[Row]) -> Pictures:
     targets = [domain for domain in domains if any(row.cell(domain).n for row in scored)][:_MAX_TARGETS]
     pictures = Pictures(
         bars=_bar_plot(multi_source or single_source_matrices(scored), targets, name_of),
+        gains=_gains_plot(multi_source, versus, targets, name_of) if versus else None,
         curves=_curves_plot(multi_source or scored, targets, name_of),
         searches=list(islice(_search_plots(ranked, name_of), _MAX_SEARCHES)),
         confusions=list(islice(_confusion_plots(ranked, targets, name_of), _MAX_CONFUSIONS)),
@@ -149,11 +152,36 @@ def _bar_plot(rows: Sequence[Row], targets: Sequence[str], name_of: _NameOf) -> 
         caption += " Averaged over single sources."
     if len(drawn) < len(rows):
         caption += f" The first row and the best others are drawn, {len(drawn)} of {len(rows)}."
-    by_name = {name_of(row): row for row in drawn}
+    by_name = {name_of(row): {target: row.cell(target) for target in targets} for row in drawn}
     header = ["label", "target", "mean", "se", "n"]
-    numbers = [[name, target, *row.cell(target)] for name, row in by_name.items() for target in targets]
-    draw = partial(figures.domain_bars, by_name, targets)
+    numbers = [[name, target, *cell] for name, cells in by_name.items() for target, cell in cells.items()]
+    draw = partial(figures.domain_bars, by_name, targets, f"Test {metric_in_words(rows[0].metric_name)}, %")
     return Plot("accuracy", caption, draw, [header, *numbers], _warning_notes(drawn))
+
+
+def _gains_plot(rows: Sequence[Row], versus: Comparison, targets: Sequence[str], name_of: _NameOf) -> Plot | None:
+    """Returns the RIDG paper's Figure 2: each row's gain over its baseline, by target and on average."""
+    drawn = [row for row in _rows_to_draw(rows) if row in versus.baselines] if rows else []
+    gains = {name_of(row): _gains(row, versus.baselines[row], targets) for row in drawn[: len(figures.COLOURS) - 1]}
+    if not any(cell.n for cells in gains.values() for cell in cells.values()):
+        return None
+    columns = list(next(iter(gains.values())))
+    numbers = [[name, column, *cell] for name, cells in gains.items() for column, cell in cells.items()]
+    caption = f"Gain over {versus.name}, paired by trial, with standard errors where there are several trials."
+    draw = partial(figures.domain_bars, gains, columns, f"Gain over {printable(versus.name)}, points", first_colour=1)
+    warnings = _warning_notes([*drawn, *(versus.baselines[row] for row in drawn)])
+    return Plot("gains", caption, draw, [["label", "target", "mean", "se", "n"], *numbers], warnings)
+
+
+def _gains(row: Row, baseline: Row, targets: Sequence[str]) -> dict[str, Cell]:
+    gaps = {}
+    for target in targets:
+        ours = row.scores.get(target, {})
+        theirs = baseline.scores.get(target, {})
+        gaps[target] = {trial: ours[trial] - theirs[trial] for trial in ours if trial in theirs}
+    if len(targets) > 1:
+        gaps["(average)"] = trial_means(gaps, targets)
+    return {column: mean_and_error(by_trial.values()) for column, by_trial in gaps.items()}
 
 
 def _curves_plot(rows: Sequence[Row], targets: Sequence[str], name_of: _NameOf) -> Plot | None:

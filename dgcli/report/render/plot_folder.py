@@ -63,7 +63,7 @@ def _plots_by_stem(report: Report) -> dict[str, Plot | StoredTsne]:
     plots = {}
     uses: Counter[str] = Counter()
     for dataset, rows in report.rows_by_dataset.items():
-        for plot in (*_page_plots(rows), *_heat_maps(report, dataset, rows)):
+        for plot in (*_page_plots(report, rows), *_heat_maps(report, dataset, rows)):
             stem = f"{slug(dataset)}-{slug(plot.name)}"
             uses[stem] += 1
             if uses[stem] > 1:
@@ -72,9 +72,9 @@ def _plots_by_stem(report: Report) -> dict[str, Plot | StoredTsne]:
     return plots
 
 
-def _page_plots(rows: list[Row]) -> Iterator[Plot | StoredTsne]:
-    pictures = choose_pictures(rows)
-    for plot in (pictures.bars, pictures.curves, *pictures.searches, *pictures.confusions):
+def _page_plots(report: Report, rows: list[Row]) -> Iterator[Plot | StoredTsne]:
+    pictures = choose_pictures(rows, report.versus)
+    for plot in (pictures.bars, pictures.gains, pictures.curves, *pictures.searches, *pictures.confusions):
         if plot is not None:
             yield plot
     for tsne in pictures.tsnes:
