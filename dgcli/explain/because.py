@@ -35,6 +35,9 @@ _MAX_THREADS = 16
 _MIN_DROP = 0.1
 _MIN_DROP_FRACTION = 0.1
 _MIN_RATIO_TO_OTHERS = 2.0
+_MIN_JOINT_DROP_FRACTION = 1 / 3
+"""Regions that are hidden together must take more of the margin."""
+_MOST_TOGETHER = 3
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,15 @@ class Occlusion:
     decisive: bool
 
 
+@dataclass(frozen=True)
+class JointOcclusion:
+    """The result of hiding several regions at once, and of hiding as many others."""
+
+    regions: list[int]
+    drop: float
+    drop_elsewhere: float
+
+
 class OcclusionTest:
     """Runs a model on copies of an image that each have one region hidden."""
 
@@ -55,12 +67,11 @@ class OcclusionTest:
         self.model = model
         self._backbone = _openvino_backbone(model)
 
-    @torch.no_grad()
     def __call__(self, pixels: Tensor, points: Tensor, predicted: int, runner_up: int) -> list[Occlusion]:
         """Returns a result for each point, followed by those of a few more regions if none mattered much."""
 
         def margins_of(images: Tensor) -> Tensor:
-            logits = self.model.logits(self._features(images)).cpu()
+            logits = self.logits(images)
             return logits[:, predicted] - logits[:, runner_up]
 
         margins = margins_of(torch.cat([pixels[None], _occlude(pixels, points)]))
@@ -69,6 +80,27 @@ class OcclusionTest:
             points = _add_conspicuous_points(points, pixels)
             margins = torch.cat([margins, margins_of(_occlude(pixels, points[-_EXTRA_REGIONS:]))])
         return judge(points, float(margins[0]), drops=margins[0] - margins[1:])
+
+    def together(
+        self, pixels: Tensor, occlusions: list[Occlusion], predicted: int, runner_up: int
+    ) -> JointOcclusion | None:
+        """Returns the fewest of the regions that mattered most which are a reason when hidden at once, if any are."""
+        ranked = _apart(occlusions, sorted(range(len(occlusions)), key=lambda index: -occlusions[index].drop))
+        points = torch.tensor([occlusions[index].point for index in ranked])
+        for count in range(2, min(_MOST_TOGETHER, len(ranked) // 2) + 1):
+            images = [pixels, _occlude_all(pixels, points[:count]), _occlude_all(pixels, points[count : 2 * count])]
+            logits = self.logits(torch.stack(images))
+            margin, without_these, without_others = (logits[:, predicted] - logits[:, runner_up]).tolist()
+            joint = JointOcclusion(ranked[:count], margin - without_these, margin - without_others)
+            least = max(_MIN_DROP, _MIN_JOINT_DROP_FRACTION * margin, _MIN_RATIO_TO_OTHERS * joint.drop_elsewhere)
+            if joint.drop >= least:
+                return joint
+        return None
+
+    @torch.no_grad()
+    def logits(self, pixels: Tensor) -> Tensor:
+        """Returns the logits on the CPU, for N x S x S x 3 bytes."""
+        return self.model.logits(self._features(pixels)).cpu()
 
     def _features(self, pixels: Tensor) -> Tensor:
         if self._backbone is None:
@@ -89,18 +121,19 @@ def _openvino_backbone(model: Model) -> Callable[[Tensor], Tensor] | None:
     return None
 
 
-def choose_points(claimed: Tensor, contrast: Tensor, objectness: Tensor) -> Tensor:
-    """Returns the centres of the regions to hide: the claims', two peaks of `contrast`, and others on the object.
+def choose_points(given: Tensor, contrast: Tensor, objectness: Tensor) -> Tensor:
+    """Returns the centres of the regions to hide: those given, two peaks of `contrast`, and others on the object.
 
     Args:
+        given: The places of the claims, and of any shortcut.
         contrast: For each patch, how much it favours the predicted class over the runner-up.
         objectness: For each patch, how much it seems to belong to the object.
     """
     off_centre = 1e-3 * (CENTRES - 0.5).norm(dim=1)  # breaks ties
     # The strongest evidence is tried even beside a claim, whose region may only graze it.
-    points = _add_best_point(claimed, contrast - off_centre, spacing=RADIUS / 2)
+    points = _add_best_point(given, contrast - off_centre, spacing=RADIUS / 2)
     points = _add_best_point(points, contrast - off_centre)
-    while len(points) < max(_REGIONS, len(claimed) + _MIN_UNCLAIMED_REGIONS):
+    while len(points) < max(_REGIONS, len(given) + _MIN_UNCLAIMED_REGIONS):
         points = _add_best_point(points, objectness - off_centre)
     return points
 
@@ -129,6 +162,12 @@ def _occlude(pixels: Tensor, points: Tensor) -> Tensor:
     return torch.lerp(pixels.float(), pixels.float().mean((0, 1)), opacity).round().byte()
 
 
+def _occlude_all(pixels: Tensor, points: Tensor) -> Tensor:
+    for point in points:
+        pixels = _occlude(pixels, point[None])[0]
+    return pixels
+
+
 def judge(points: Tensor, margin: float, drops: Tensor) -> list[Occlusion]:
     """Decides which regions are reasons, by comparing each one's drop in margin with the others'."""
     apart = torch.cdist(points, points) >= RADIUS
@@ -148,8 +187,14 @@ def distinct_reasons(occlusions: list[Occlusion], claims: int) -> list[int]:
     """
     decisive = [index for index, occlusion in enumerate(occlusions) if occlusion.decisive]
     decisive.sort(key=lambda index: -occlusions[index].drop)
-    kept = [index for index in decisive if index < claims]
-    for index in decisive:
-        if all(math.dist(occlusions[index].point, occlusions[other].point) >= RADIUS for other in kept):
-            kept.append(index)
+    kept = _apart(occlusions, sorted(decisive, key=lambda index: index >= claims))
     return [index for index in decisive if index in kept]
+
+
+def _apart(occlusions: list[Occlusion], preferred: list[int]) -> list[int]:
+    """Returns those of the indices whose region is not mostly that of an earlier one."""
+    kept: list[int] = []
+    for index in preferred:
+        if all(math.dist(occlusions[index].point, occlusions[other].point) >= _MIN_SPACING for other in kept):
+            kept.append(index)
+    return kept

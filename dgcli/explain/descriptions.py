@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dgcli.core.log import say
 from dgcli.core.progress import progress
 from dgcli.data.batching import in_batches
 from dgcli.data.transforms import Box
 from dgcli.explain import wording
-from dgcli.explain.because import Occlusion, OcclusionTest, choose_points, distinct_reasons
+from dgcli.explain.because import JointOcclusion, Occlusion, OcclusionTest, choose_points, distinct_reasons
 from dgcli.explain.heatmaps import GradCam
 from dgcli.explain.narrator import Narration, PlacedPhrase
-from dgcli.explain.results import Because, Claim, Description, Place, Region
+from dgcli.explain.results import Because, Claim, Description, Place, Region, Reliance, Together
 from dgcli.explain.subjects import Subjects
 from dgcli.inference.predict import top_guesses
 from dgcli.models.model import Model
@@ -35,10 +34,18 @@ class Examination:
     heat: Tensor | None
     occlusions: list[Occlusion]
     """The claims' regions come first. Empty for a model that cannot be tested."""
+    together: JointOcclusion | None
 
 
 def examine(
-    model: Model, subjects: Subjects, narration: Narration, rows: np.ndarray, against: int | None
+    model: Model,
+    occlusion_test: OcclusionTest | None,
+    subjects: Subjects,
+    narration: Narration,
+    rows: np.ndarray,
+    *,
+    against: int | None,
+    reliance: Reliance | None,
 ) -> dict[int, Examination]:
     """Examines the images in `rows`. The class `against` replaces the runner-up wherever it is not the prediction."""
     predicted = subjects.predicted
@@ -47,9 +54,7 @@ def examine(
         runners_up = torch.where(predicted == against, runners_up, against)
     margins = subjects.logits.amax(1) - subjects.logits.gather(1, runners_up[:, None])[:, 0]
     grad_cam = GradCam(model)
-    occlusion_test = None if model.architecture.support else OcclusionTest(model)
-    if occlusion_test is None:
-        say("Reasons are not tested, since this model's answer for one image depends on the others.")
+    shortcuts = [shortcut["point"] for shortcut in reliance["shortcuts"] if shortcut["point"]] if reliance else []
 
     examinations = {}
     with progress("Testing the reasons", len(rows)) as meter:
@@ -63,12 +68,15 @@ def examine(
             for index, row in enumerate(batch.tolist()):
                 runner_up = int(runners_up[row])
                 occlusions = []
+                together = None
                 if occlusion_test:
-                    claimed = torch.tensor([claim.point for claim in narration.claims(row)]).view(-1, 2)
-                    points = choose_points(claimed, contrast[index], heat[index] + narration.part_coverage(row))
+                    given = torch.tensor([*(claim.point for claim in narration.claims(row)), *shortcuts]).view(-1, 2)
+                    points = choose_points(given, contrast[index], heat[index] + narration.part_coverage(row))
                     occlusions = occlusion_test(pixels[index], points, int(predicted[row]), runner_up)
+                    if not any(occlusion.decisive for occlusion in occlusions):
+                        together = occlusion_test.together(pixels[index], occlusions, int(predicted[row]), runner_up)
                 heat_map = maps[0][index].cpu() if maps else None
-                examinations[row] = Examination(runner_up, float(margins[row]), heat_map, occlusions)
+                examinations[row] = Examination(runner_up, float(margins[row]), heat_map, occlusions, together)
                 meter.advance()
     return examinations
 
@@ -108,14 +116,25 @@ def describe(
 def _add_reasons(description: Description, regions: list[Region], examination: Examination, classes: list[str]) -> None:
     """Enters the results of the occlusion test, which `regions` has in the order of the examination."""
     claims = description["claims"]
+    alone = distinct_reasons(examination.occlusions, len(claims))[:_MAX_REASONS]
+    for index in alone:
+        regions[index]["reason"] = True
     for claim, region in zip(claims, regions, strict=False):
         claim["reason"] = region["reason"]
+
+    by_drop = sorted(range(len(regions)), key=lambda index: -regions[index]["fall"])
+    joint = examination.together
+    together = None
+    if joint:
+        positions = [by_drop.index(index) for index in joint.regions]
+        together = Together(regions=positions, fall=joint.drop, elsewhere=joint.drop_elsewhere)
     runner_up = classes[examination.runner_up]
-    by_drop = sorted(regions, key=lambda region: -region["fall"])
-    description["because"] = Because(rival=runner_up, lead=examination.margin, regions=by_drop)
-    names = [_region_name(regions[index]) for index in distinct_reasons(examination.occlusions, len(claims))]
-    reasons = list(dict.fromkeys(names))[:_MAX_REASONS]
-    description["explanation"] = wording.tested(description["prediction"], runner_up, reasons, description["sentence"])
+    ranked = [regions[index] for index in by_drop]
+    description["because"] = Because(rival=runner_up, lead=examination.margin, regions=ranked, together=together)
+    reasons = [regions[index] for index in (joint.regions if joint else alone)]
+    description["explanation"] = wording.tested(
+        description["prediction"], runner_up, reasons, description["sentence"], together=bool(joint)
+    )
 
 
 def _place(point: tuple[float, float], window: Box) -> Place:
@@ -136,9 +155,5 @@ def _region(phrase: str | None, occlusion: Occlusion, window: Box) -> Region:
         **_place(occlusion.point, window),
         "fall": occlusion.drop,
         "elsewhere": occlusion.drop_elsewhere,
-        "reason": occlusion.decisive,
+        "reason": False,
     }
-
-
-def _region_name(region: Region) -> str:
-    return region["phrase"] or f"region at the {wording.place_in_words(region['x'], region['y'])}"

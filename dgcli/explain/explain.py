@@ -22,9 +22,11 @@ from dgcli.dataset.division import without
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.splits import Splits, joined
 from dgcli.explain import figures, gallery, generator, quality
+from dgcli.explain.because import OcclusionTest
 from dgcli.explain.descriptions import describe, examine
 from dgcli.explain.narrator import Narration, Narrator, Writer
 from dgcli.explain.results import UNSCORED, Description, Explanation, OutputPaths, Quality, Summary
+from dgcli.explain.shortcuts import measure_reliance
 from dgcli.explain.subjects import Subjects, evenly, from_dataset, from_files
 from dgcli.inference.held_out import site_images
 from dgcli.inference.images import image_files
@@ -164,13 +166,27 @@ class _ExplainJob:
         self.training = narrator.training
         self.gallery_size = gallery_size
         self.against = against
+        self.occlusion_test = None if self.model.architecture.support else OcclusionTest(self.model)
+        self.reliance = None
+        if self.occlusion_test is None:
+            say("Reasons are not tested, since this model's answer for one image depends on the others.")
+        elif self.training:
+            self.reliance = measure_reliance(self.occlusion_test, self.training)
+        if self.reliance and self.reliance["shortcuts"]:
+            warn(self.reliance["summary"])
 
     def explain_files(self, files: list[Path], folder: Path) -> Explanation:
         """Explains the files that can be read, and lists the others."""
         subjects = from_files(self.model, files)
         narration, descriptions, entries = self._explain(subjects)
-        summary: Summary = {"images": len(descriptions), "domains": [], "sentences": narration.writer, **UNSCORED}
-        paths = self._write_pages(folder, descriptions, entries, summary, plots={})
+        summary: Summary = {
+            "images": len(descriptions),
+            "domains": [],
+            "sentences": narration.writer,
+            "reliance": self.reliance,
+            **UNSCORED,
+        }
+        paths = self._write_pages(folder, subjects, descriptions, entries, summary, plots={})
         readable_files = set(subjects.paths)
         unreadable = [str(file) for file in files if file not in readable_files]
         return {**paths, **summary, "explanations": descriptions, "unreadable": unreadable}
@@ -192,6 +208,7 @@ class _ExplainJob:
             "limit": limit if len(indices) < len(all_indices) else None,
             "accuracy": float(np.mean(subjects.predicted.numpy() == subjects.labels)),
             "sentences": narration.writer,
+            "reliance": self.reliance,
             "decoding": dict.fromkeys(decoding) if narration.writer == "claims" else decoding,
             **self._score(dataset, indices, subjects.predicted.tolist(), narration.sentences),
         }
@@ -199,7 +216,7 @@ class _ExplainJob:
         summary_file = folder / self.run.explanation_file.name
         summary_file.unlink(missing_ok=True)  # it is written last, to show that the files beside it are complete
         plots = self._draw_plots(folder, subjects)
-        paths = self._write_pages(folder, descriptions, entries, summary, plots)
+        paths = self._write_pages(folder, subjects, descriptions, entries, summary, plots)
         samples = [_report_sample(entry) for entry in _spread(entries, _EXAMPLES)]
         EXPLANATION_FORMAT.write(summary_file, {**summary, "samples": samples})
         # The gallery's images make better examples, since only their reasons were tested.
@@ -209,7 +226,9 @@ class _ExplainJob:
     def _explain(self, subjects: Subjects) -> tuple[Narration, list[Description], list[gallery.Entry]]:
         narration = self.narrator.narrate(subjects)
         rows = gallery.rows_to_show(subjects, self.gallery_size)
-        examinations = examine(self.model, subjects, narration, rows, self.against)
+        examinations = examine(
+            self.model, self.occlusion_test, subjects, narration, rows, against=self.against, reliance=self.reliance
+        )
         descriptions = describe(self.model, subjects, narration, examinations, as_in_gvrt=self.narrator.as_in_gvrt)
         entries = gallery.make_entries(self.narrator.patches, subjects, descriptions, examinations, self.training)
         return narration, descriptions, entries
@@ -253,6 +272,7 @@ class _ExplainJob:
     def _write_pages(
         self,
         folder: Path,
+        subjects: Subjects,
         descriptions: list[Description],
         entries: list[gallery.Entry],
         summary: Summary,
@@ -261,7 +281,9 @@ class _ExplainJob:
         for name in _ALL_FILES:
             remove_partials(folder, name)
         gallery_file, results_file = (folder / name for name in _PAGES)
-        write_text(gallery_file, gallery.render(self.run, self.model.classes, entries, self.training, summary, plots))
+        tallies = gallery.tally(subjects, descriptions)
+        page = gallery.render(self.run, self.model.classes, entries, self.training, summary, plots, tallies)
+        write_text(gallery_file, page)
         write_text(results_file, json.dumps([_coco_result(description) for description in descriptions], indent=1))
         return {"run": str(self.run.path), "gallery": str(gallery_file), "results": str(results_file)}
 

@@ -1,5 +1,6 @@
 """The gallery: one self-contained HTML page that shows why each image got its class."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,16 +17,16 @@ from dgcli.explain.because import RADIUS
 from dgcli.explain.descriptions import Examination
 from dgcli.explain.evidence import Contribution, matching_points, nearest, nearest_of_class, rationale
 from dgcli.explain.patches import PatchReader
-from dgcli.explain.results import Description, Summary
+from dgcli.explain.results import Description, Place, Region, Summary
 from dgcli.explain.subjects import Subjects, evenly
-from dgcli.explain.wording import place_in_words
+from dgcli.explain.wording import region_name
 from dgcli.runs.folder import RunFolder
 
 _RATIONALE_FEATURES = 4
 _NEIGHBOURS = 4
 _MATCHES_PER_CLASS = 2
 _MIN_MISTAKE_FRACTION = 1 / 3
-_IMAGE_PIXELS = 256
+_IMAGE_PIXELS = 320
 _THUMBNAIL_PIXELS = 96
 _CLOSE_UP_PIXELS = 64
 
@@ -38,13 +39,24 @@ class Match(NamedTuple):
     close_up: str
 
 
+class Mark(NamedTuple):
+    """A numbered place of an entry's picture, at fractions of its sides: a claim, a reason, or both."""
+
+    name: str
+    x: float
+    y: float
+    confidence: float | None
+    region: Region | None
+    is_reason: bool
+
+
 @dataclass(frozen=True)
 class Entry:
     """One image's part of the gallery. The pictures are data URIs."""
 
     description: Description
     domain: str
-    window: Box
+    marks: list[Mark]
     runner_up: str
     margin: float
     image: str
@@ -55,6 +67,16 @@ class Entry:
     """By class name, for the predicted class and the runner-up."""
     rationale: list[Contribution]
     neighbours: list[tuple[int, float]]
+
+    @property
+    def outcome(self) -> str:
+        return _outcome(self.description)
+
+
+def _outcome(description: Description) -> str:
+    if description["label"] is None:
+        return ""
+    return "right" if description["label"] == description["prediction"] else "wrong"
 
 
 def rows_to_show(subjects: Subjects, count: int) -> np.ndarray:
@@ -91,7 +113,7 @@ def make_entries(
         entry = Entry(
             description=descriptions[row],
             domain=subjects.domains[row] if subjects.domains else "",
-            window=subjects.window(row),
+            marks=_marks(descriptions[row], subjects.window(row)),
             runner_up=classes[examination.runner_up],
             margin=examination.margin,
             image=jpeg_uri(image),
@@ -104,6 +126,42 @@ def make_entries(
         )
         entries.append(entry)
     return entries
+
+
+def _marks(description: Description, window: Box) -> list[Mark]:
+    """Returns the claims, and then the other reasons. Without either, it is the region that mattered most."""
+    left, top, right, bottom = window
+    because = description["because"]
+    regions = because["regions"] if because else []
+    together = because["together"]["regions"] if because and because["together"] else []
+    reasons = [region for index, region in enumerate(regions) if region["reason"] or index in together]
+
+    def mark(name: str, place: Place, confidence: float | None) -> Mark:
+        region = next((region for region in regions if (region["x"], region["y"]) == (place["x"], place["y"])), None)
+        x = (place["x"] - left) / (right - left)
+        y = (place["y"] - top) / (bottom - top)
+        return Mark(name, x, y, confidence, region, is_reason=region in reasons)
+
+    marks = [mark(claim["phrase"], claim, claim["confidence"]) for claim in description["claims"]]
+    claimed = [mark.region for mark in marks]
+    others = [region for region in reasons or regions[:1] if region not in claimed]
+    return marks + [mark(region_name(region), region, None) for region in others]
+
+
+def tally(subjects: Subjects, descriptions: list[Description]) -> list[dict[str, object]]:
+    """Counts all the explained images by what the page filters on."""
+    counts = Counter(
+        (
+            description["label"] or description["prediction"],
+            subjects.domains[row] if subjects.domains else "",
+            _outcome(description),
+        )
+        for row, description in enumerate(descriptions)
+    )
+    return [
+        {"class": name, "domain": domain, "outcome": outcome, "count": count}
+        for (name, domain, outcome), count in counts.items()
+    ]
 
 
 def _main_point(examination: Examination) -> tuple[float, float]:
@@ -152,6 +210,7 @@ def render(
     training: Subjects | None,
     summary: Summary,
     plots: dict[str, Path],
+    tallies: list[dict[str, object]],
 ) -> str:
     """Returns the page's HTML. `plots` has PNG files by their captions."""
     return render_page(
@@ -161,12 +220,12 @@ def render(
         run=run.path.absolute().name,
         summary=summary,
         entries=entries,
-        classes=sorted({entry.description["label"] or entry.description["prediction"] for entry in entries}),
+        classes=sorted({str(one["class"]) for one in tallies}),
         domains=sorted({entry.domain for entry in entries} - {""}),
         examples=_training_examples(entries, training, classes) if training else {},
         plots={caption: data_uri(file.read_bytes(), "image/png") for caption, file in plots.items()},
         radius=RADIUS,
-        place_in_words=place_in_words,
+        tallies=tallies,
     )
 
 

@@ -32,12 +32,23 @@ class Region(Place):
     reason: bool
 
 
+class Together(TypedDict):
+    """Regions that are a reason only when all are hidden at once."""
+
+    regions: list[int]
+    """Their positions in `Because.regions`."""
+    fall: float
+    elsewhere: float
+    """The drop in margin for as many other regions."""
+
+
 class Because(TypedDict):
     """The occlusion test of one image: the runner-up (`rival`), the margin (`lead`), and the regions by their drop."""
 
     rival: str
     lead: float
     regions: list[Region]
+    together: Together | None
 
 
 class Description(TypedDict):
@@ -70,6 +81,28 @@ UNSCORED = cast(Quality, dict.fromkeys(Quality.__annotations__))
 """The quality where there are no sentences, or no references for them."""
 
 
+class Shortcut(TypedDict):
+    """Something outside the middle of the image, from which the model reads the class."""
+
+    kind: str
+    """`region`, `border` or `background`."""
+    share: float
+    """How far the answer follows it, when it is copied from an image of another class: 1 is all the way."""
+    sources: list[str]
+    point: list[float] | None
+    """A region's x and y, in fractions of what the model sees."""
+
+
+class Reliance(TypedDict):
+    """What the model relies on in its sources."""
+
+    pairs: int
+    grid: list[list[float]]
+    """The share of each of 4 x 4 windows."""
+    shortcuts: list[Shortcut]
+    summary: str
+
+
 class Summary(Quality):
     """What was explained, and how well. `split`, `limit`, `accuracy` and `decoding` are absent for given files."""
 
@@ -80,6 +113,7 @@ class Summary(Quality):
     accuracy: NotRequired[float]
     sentences: NotRequired[str | None]
     decoding: NotRequired[dict[str, float | None]]
+    reliance: NotRequired[Reliance | None]
 
 
 class OutputPaths(TypedDict):

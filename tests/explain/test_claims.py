@@ -73,6 +73,8 @@ def test_claims_are_true_lie_on_their_part_and_are_reasons_only_if_they_mattered
     assert np.mean(errors.max(1) < 0.15) > 0.9
     assert result["scores"]["CIDEr-D"] > 1.2 * max(result[key]["CIDEr-D"] for key in ("class_baseline", "swapped"))
 
+    assert result["reliance"]["shortcuts"] == []
+
     tested = [entry for entry in entries if entry["because"]]
     assert len(tested) == 20
     assert all((entry["because"]["rival"] == "yellow") == (entry["prediction"] != "yellow") for entry in tested)
@@ -95,6 +97,9 @@ def test_a_planted_mark_is_the_reason_and_not_the_object(monkeypatch, captions):
     first = [entry["because"]["regions"][0] for entry in entries if entry["because"]]
     assert np.mean([region["reason"] and max(region["x"], region["y"]) < 0.25 for region in first]) >= 0.9
     assert sum("because of the region at the top left" in one["explanation"] for one in result["explanations"]) >= 5
+    (shortcut,) = result["reliance"]["shortcuts"]
+    assert shortcut["point"] == pytest.approx([15 / 128, 11 / 96], abs=0.06)
+    assert "from a small region at the top left." in Path(result["gallery"]).read_text(encoding="utf-8")
 
 
 def test_a_region_is_a_reason_only_if_it_matters_twice_as_much_as_the_others():

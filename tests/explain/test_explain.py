@@ -110,6 +110,7 @@ def test_the_gallery_works_offline_filters_and_keeps_names_as_text():
         shown = page.locator("article:visible")
         assert shown.count() == 48
         assert all("Margin over" in text and "Drop in margin" in text for text in shown.all_inner_texts())
+        assert page.locator(".ring").count() == page.locator(".view .pin.reason").count() > 0
         assert page.locator("article .view img").count() == 96
         assert page.locator("article .matches img").count() == 48 * 5
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
@@ -119,6 +120,19 @@ def test_the_gallery_works_offline_filters_and_keeps_names_as_text():
         assert page.locator("figure img").count() == 2
         page.select_option("#outcome", "wrong")
         assert shown.count() == wrong > 0
+        assert all(text.startswith("Wrong: ") for text in shown.all_inner_texts())
+        assert f"{wrong} of {wrong} mistake" in page.inner_text("form")
+        page.goto(Path(folder, "captions.json").absolute().as_uri())
+        page.go_back()
+        assert shown.count() == (wrong if page.input_value("#outcome") else 48)
+        page.select_option("#outcome", "wrong")
+        page.select_option("#class", "green")
+        assert "No wrong answers" in page.inner_text("form")
+        page.select_option("#class", "")
+        page.locator("#domain").press("Tab")
+        page.keyboard.press("Enter")
+        assert page.locator("dialog img").is_visible()
+        page.keyboard.press("Escape")
         page.select_option("#outcome", "")
         page.select_option("#class", ODD_NAME)
         assert 0 < shown.count() == int(page.inner_text("#shown")) < 24
