@@ -14,18 +14,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dgcli.explain.claims.consensus import Consensus, length_penalty, word_count
+from dgcli.explain.claims.consensus import Consensus, Expected, length_penalty, word_count
 from dgcli.explain.claims.grammar import Statement, Tokens
 from dgcli.explain.claims.phrases import Phrases
 from dgcli.explain.claims.reader import Readout, Sightings
 
 # Chosen with each source domain left out in turn; see docs/explanations.md.
-MIN_CONFIDENCE = 0.25
+MIN_CONFIDENCE = 0.5
 _CLAIM_BONUS = 0.1
 """What each claim adds to a sentence's merit, as a share of its expected score."""
 _MAX_REWARDED_CLAIMS = 3
 _UNPLACED_COST = 0.08
 """The share of its merit that a sentence loses for each part that it speaks of without a place."""
+_PRECISION_BONUS = 1.5
+"""The same share for a sentence whose every 4-gram is expected in a caption. CIDEr-D alone ignores common ones."""
 _FRAMES = 32
 """How many frames are tried from the captions that fit the image best, and how many of the commonest."""
 _REFINED_DRAFTS = 6
@@ -93,6 +95,7 @@ class Composer:
         clause_index = {clause: index for index, clause in enumerate(self.clauses)}
         self._caption_clauses = [tuple(map(clause_index.get, caption)) for caption in captions]
         self._clause_vectors = consensus.candidate_matrix([clause.tokens for clause in self.clauses])
+        self._precision_vector = lru_cache(200_000)(consensus.precision_vector)
         self._sentence_vector = lru_cache(200_000)(consensus.candidate_vector)
 
         # For each clause, the parts that it speaks of, and those in the same place.
@@ -158,21 +161,20 @@ class Composer:
             cells += [row_start + column for column in (*assertion.modifiers, visibility_column)]
         return cells
 
-    def compose(self, sightings: Sightings, row: int, expected: np.ndarray) -> Tokens:
+    def compose(self, sightings: Sightings, row: int, expected: Expected) -> Tokens:
         """Returns the sentence for one image, or the likeliest training caption if no clause was read off it.
 
         Args:
             sightings: What was read off the images.
             row: The image's row in `sightings`.
-            expected: The image's mean reference vector, as predicted.
         """
-        caption_scores = (self.consensus.candidates @ expected) * self._length_penalty[self.consensus.lengths]
+        caption_scores = (self.consensus.candidates @ expected.reference) * self._length_penalty[self.consensus.lengths]
         best_captions = np.argsort(-caption_scores, kind="stable")[:_FRAMES]
         claims = self._true_clauses(sightings, row)
         if not claims:
             return self.consensus.captions[best_captions[0]]
 
-        clause_scores = (self._clause_vectors @ expected).clip(min=0) + _MIN_SCORE
+        clause_scores = (self._clause_vectors @ expected.reference).clip(min=0) + _MIN_SCORE
         ranked = sorted(claims, key=lambda clause: -clause_scores[clause] * _claim_factor(claims[clause]))
         options: dict[Slot, list[int]] = defaultdict(list)
         for clause in ranked:
@@ -217,10 +219,12 @@ class Composer:
             claims[index] = [float(confidence[index]) if placed[assertion.part] else None for assertion in assertions]
         return claims
 
-    def _expected_score(self, tokens: Tokens, expected: np.ndarray) -> float:
+    def _expected_score(self, tokens: Tokens, expected: Expected) -> float:
         columns, values = self._sentence_vector(tokens)
         penalty = self._length_penalty[min(word_count(tokens), len(self._length_penalty) - 1)]
-        return max(float(expected[columns] @ values) * penalty, 0) + _MIN_SCORE
+        cider = max(float(expected.reference[columns] @ values) * penalty, 0) + _MIN_SCORE
+        columns, values = self._precision_vector(tokens)
+        return cider * (1 + _PRECISION_BONUS * float(expected.presence[columns] @ values))
 
     def _fill(
         self, frame: tuple[Slot, ...], options: dict[Slot, list[int]], preferred: Sequence[int | None] = ()

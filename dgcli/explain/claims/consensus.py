@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -34,6 +35,15 @@ def _count_ngrams(tokens: Tokens) -> list[Counter[Tokens]]:
     """Returns a sentence's n-gram counts for each order. Commas are ignored."""
     words = tuple(word for word in tokens if word != ",")
     return [Counter(zip(*(words[i:] for i in range(order)), strict=False)) for order in _ORDERS]
+
+
+class Expected(NamedTuple):
+    """What an image's captions are predicted to hold, with a value for each column of a `Consensus`."""
+
+    reference: np.ndarray
+    """Their mean row of `references`."""
+    presence: np.ndarray
+    """The chance that one of them has the n-gram."""
 
 
 class Consensus:
@@ -102,11 +112,22 @@ class Consensus:
         shape = (len(sentences), len(self._columns))
         return sparse.csr_array((np.concatenate(values), np.concatenate(columns), row_ends), shape)
 
-    def mean_references(self) -> sparse.csr_array:
-        """Returns images x columns: the mean of each image's rows of `references`."""
+    def mean_by_image(self, rows: sparse.csr_array) -> sparse.csr_array:
+        """Returns images x columns: the mean of each image's rows of `references` or `candidates`."""
         weights = 1 / np.bincount(self.image_of)[self.image_of]
         averaging = sparse.csr_array((weights, (self.image_of, np.arange(len(weights)))), dtype=np.float32)
-        return averaging @ self.references
+        return averaging @ rows
+
+    def presence(self) -> sparse.csr_array:
+        """Returns images x columns: whether any of an image's captions has the n-gram."""
+        return (self.mean_by_image(self.candidates) > 0).astype(np.float32)
+
+    def precision_vector(self, tokens: Tokens) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the columns of a sentence's longest n-grams, and their weights in its precision."""
+        counts = _count_ngrams(tokens)[-1]
+        keys = ((ngram, use) for ngram, count in counts.items() for use in range(count))
+        columns = [column for column in map(self._columns.get, keys) if column is not None]
+        return np.array(columns, np.intp), np.full(len(columns), 1 / max(1, counts.total()), np.float32)
 
     def most_central(self, rows: np.ndarray) -> int:
         """Returns the caption among `rows` with the highest mean CIDEr-D against the others."""

@@ -15,7 +15,7 @@ from dgcli.core.documents import Format
 from dgcli.core.progress import progress
 from dgcli.core.seeds import seeded_rng
 from dgcli.explain.claims.composer import MIN_CONFIDENCE, Assertion, Composer
-from dgcli.explain.claims.consensus import Consensus
+from dgcli.explain.claims.consensus import Consensus, Expected
 from dgcli.explain.claims.grammar import Tokens, text_of, tokens_of
 from dgcli.explain.claims.locator import Locator
 from dgcli.explain.claims.phrases import Phrases
@@ -35,9 +35,8 @@ _PATCH_WHITENING = 0.5
 _PATCH_PCA_IMAGES = 96
 _CONTEXT_FEATURES = 128
 
-_MIN_CLAIMS = 2
-_EXTRA_CLAIM_CONFIDENCE = 0.7
-_NAMING_CONFIDENCE = 0.5
+_NAMING_CONFIDENCE = 0.7
+"""A region that is no claim gets a modifier only if it is this likely."""
 
 # For the kernel ridge regression from an image to its captions. Chosen with each source domain left out in turn.
 _CONTEXT_WEIGHT = 0.1
@@ -158,42 +157,29 @@ class Describer:
                 meter.advance()
         return sentences
 
-    def _expected_references(self, contexts: Tensor, readings: Tensor) -> Iterator[np.ndarray]:
-        """Yields each image's mean reference vector, as kernel ridge regression predicts it."""
+    def _expected_references(self, contexts: Tensor, readings: Tensor) -> Iterator[Expected]:
+        """Yields what each image's captions hold, as kernel ridge regression predicts it."""
         training_kernel = self.memory.kernel(self.memory.contexts, self.memory.readings)
-        training_references = self.composer.consensus.mean_references().T.tocsr()
+        consensus = self.composer.consensus
+        references = consensus.mean_by_image(consensus.references).T.tocsr()
+        presence = consensus.presence().T.tocsr()
         for rows in torch.arange(len(contexts)).split(_KERNEL_BATCH_SIZE):
             kernel = self.memory.kernel(contexts[rows], readings[rows])
             for weights in kernel_ridge_weights(training_kernel, kernel, _KERNEL_PENALTY):
-                yield training_references @ weights.numpy()
+                yield Expected(references @ weights.numpy(), (presence @ weights.numpy()).clip(0, 1))
 
     def assertions(self, sentence: str, sightings: Sightings, row: int) -> list[Assertion]:
-        """Returns an image's claims: what its sentence says that was also read at a place.
-
-        If those are few, confident phrases about other parts are added, the commonest parts first.
-        """
+        """Returns an image's claims: what its sentence says that was also read at a place."""
         by_part = {}
         for clause in self.composer.split_into_clauses(tokens_of(sentence)):
             for assertion in clause.assertions:
                 by_part[assertion.part] = assertion
         placed = sightings.placed[row]
-        claims = [
+        return [
             assertion
             for part, assertion in by_part.items()
             if placed[part] and assertion.confidence(sightings, row) >= MIN_CONFIDENCE
         ]
-
-        mentioned_parts = list(by_part)
-        confidence, best_modifiers = sightings.confidence[row].max(1)
-        for part in torch.where(placed & (confidence >= _EXTRA_CLAIM_CONFIDENCE))[0].tolist():
-            if len(claims) >= _MIN_CLAIMS:
-                break
-            if not self.reader.readout.same_place[part, mentioned_parts].any():
-                modifier = int(best_modifiers[part])
-                phrase = self.phrases.grammar.phrase(self.phrases.modifiers[modifier], self.phrases.parts[part])
-                claims.append(Assertion(phrase, part, (modifier,)))
-                mentioned_parts.append(part)
-        return claims
 
     def phrase_at(self, sightings: Sightings, row: int, point: Sequence[float], reach: float) -> str | None:
         """Names the nearest part within `reach` of a point, with its best modifier if that is likely."""
