@@ -12,6 +12,7 @@ from builders.fetch.ledger import set_aside
 from dgcli.core.cache import DOWNLOADS
 from dgcli.core.documents import Format
 from dgcli.core.errors import DgcliError, UserError
+from dgcli.core.extras import require_extra
 from dgcli.core.files import digest_of, locked, remove_partials
 from dgcli.core.log import say, warn
 from dgcli.core.progress import progress
@@ -49,6 +50,8 @@ def fetch(source: Source, remedy: str = "--from") -> Path:
         source: The file to download.
         remedy: The flag that takes a local copy, which the error suggests if every address fails.
     """
+    if source.name.endswith(".parquet"):
+        require_extra("parquet", f"The download {source.name}")
     path = _cache_path(source)
     with locked(path.parent / ".lock", f"the download of {source.name}", wait=True):
         if not _is_intact(path):

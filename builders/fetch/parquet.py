@@ -8,6 +8,7 @@ from typing import Any
 
 from builders.fetch.archives import unusable
 from dgcli.core.errors import UserError
+from dgcli.core.extras import require_extra
 from dgcli.core.progress import progress
 
 _BATCH_ROWS = 256
@@ -60,6 +61,7 @@ def image_of(row: dict[str, Any], path: Path, number: int) -> bytes:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    require_extra("parquet", f"Reading {path}")
     import pyarrow.parquet
 
     try:

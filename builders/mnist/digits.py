@@ -15,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 from dgcli.core.errors import UserError
+from dgcli.core.extras import require_extra
 
 SIDE = 28
 
@@ -90,6 +91,7 @@ def read_npz(path: Path) -> list[Digits]:
 
 def read_parquet(path: Path) -> Digits:
     """Reads one of Hugging Face's Parquet files, whose rows hold an encoded image and a label."""
+    require_extra("parquet", f"Reading {path}")
     import pyarrow
     import pyarrow.parquet
 

@@ -10,6 +10,7 @@ from PIL import Image
 from builders.fetch.copies import filling, is_finished
 from builders.fetch.ledger import read_ledger
 from dgcli.core.errors import UserError
+from dgcli.core.extras import require_extra
 from dgcli.core.files import file_digest
 from dgcli.core.progress import progress
 from dgcli.core.space import require_space
@@ -38,6 +39,7 @@ def unpack_images(path: Path, folder: Path) -> dict[int, str]:
 
     An image that the user has deleted since keeps its path, so that it is reported as missing.
     """
+    require_extra("parquet", f"Reading {path}")
     import pyarrow.parquet
 
     with path.open("rb") as file:

@@ -6,7 +6,13 @@ from importlib.util import find_spec
 from dgcli.core.errors import UserError
 from dgcli.core.shell import shell_command
 
-EXTRAS = {"export": ("onnx", "onnxruntime", "onnxscript"), "tensorboard": ("tensorboard",), "wandb": ("wandb",)}
+EXTRAS = {
+    "export": ("onnx", "onnxruntime", "onnxscript"),
+    "tensorboard": ("tensorboard",),
+    "wandb": ("wandb",),
+    "parquet": ("pyarrow",),
+    "heic": ("pillow_heif",),
+}
 """The packages of each extra in pyproject.toml. Each is imported under its own name."""
 
 

@@ -15,12 +15,14 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
 
 from dgcli.core.errors import UserError
+from dgcli.core.extras import require_extra
 from dgcli.core.limits import IMAGE_PIXELS
 from dgcli.core.log import warn
 from dgcli.dataset.intensity import LEAST_CONTRAST, SIXTEEN_BITS, Extent, to_bytes
 from dgcli.dataset.manifest import Decoding, Scale
 
 # Pillow picks a reader by a file's contents, and some of those not listed here start programs.
+_HEIF_START = re.compile(rb"....ftyp(he|mif|msf)", re.DOTALL)
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "TIFF", "WEBP", "GIF", "AVIF", "JPEG2000")
 _SIXTEEN_BIT_COLOUR = re.compile("RGB[AX]?;16[BLN]")
 _MAX_MISSING_SHARE = 0.5
@@ -154,6 +156,10 @@ def _open(file: BinaryIO) -> ImageFile.ImageFile:
     try:
         return Image.open(file, formats=_available_formats())
     except UnidentifiedImageError:
+        file.seek(0)
+        if not _HEIF_START.match(file.read(12)):
+            raise
+        require_extra("heic", "HEIC")
         import pillow_heif
 
         file.seek(0)

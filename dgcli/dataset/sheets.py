@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dgcli.core.errors import UserError
+from dgcli.core.extras import require_extra
 from dgcli.core.text import read_text
 
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -52,6 +53,8 @@ def read_sheets(path: Path, encoding: str | None) -> list[Sheet]:
     suffix = path.suffix.lower()
     if suffix in _UNSUPPORTED_WORKBOOKS:
         raise UserError(f"{path} is a kind of spreadsheet that dgcli cannot read. Save it as .xlsx or as CSV UTF-8.")
+    if suffix == ".parquet":
+        require_extra("parquet", f"Reading {path}")
     if suffix in (".parquet", *_WORKBOOKS):
         try:
             return [Sheet(path, _read_parquet(path))] if suffix == ".parquet" else _read_workbook(path)

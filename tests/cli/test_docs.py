@@ -61,7 +61,8 @@ def test_the_tutorial_leads_to_a_file_that_answers_without_dgcli_or_torch(monkey
 
 @pytest.mark.slow
 def test_a_method_from_another_package():
-    (source,), (project,) = blocks("adding-a-method.md", "python"), blocks("adding-a-method.md", "toml")
+    source = blocks("adding-a-method.md", "python")[0]
+    (project,) = blocks("adding-a-method.md", "toml")
     ((group, entries),) = tomllib.loads(project)["project"]["entry-points"].items()
     environment = install_package("spread", source, entries | {"broken": "missing:Method"}, group)
     toy_dataset()

@@ -52,9 +52,8 @@ def test_every_download_has_a_row(names):
 
 def test_the_gpl_of_pillow_heifs_wheels_is_listed():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    is_required = "pillow-heif" in {Requirement(line).name for line in project["dependencies"]}
-    row = re.search(r"^\| `pillow-heif` .*GPL 2", (ROOT / "docs/licences.md").read_text(encoding="utf-8"), re.MULTILINE)
-    assert bool(row) == is_required
+    assert not any("heif" in Requirement(line).name for line in project["dependencies"])
+    assert re.search(r"^\| `pillow-heif` .*GPL 2", (ROOT / "docs/licences.md").read_text("utf-8"), re.MULTILINE)
 
 
 def test_the_citation_is_of_this_version():

@@ -9,6 +9,7 @@ from packaging.requirements import Requirement
 from dgcli.core.extras import EXTRAS
 from tests.support.cli import dgcli
 from tests.support.needs import ROOT
+from tests.support.toy import toy_folder
 
 
 def test_the_extras_are_those_that_the_package_declares():
@@ -35,3 +36,16 @@ def test_a_missing_extra_gives_the_command_that_installs_it(words, absent, insta
     message = dgcli(*words, status=2).err
     assert f"needs the extra '{words[-1]}'" in message
     assert shlex.split(message.partition("Install it with:")[2]) == installer + absent
+
+
+@pytest.mark.parametrize(
+    ("extra", "file", "content"),
+    [("heic", "photos/dark/red/phone.heic", b"\0\0\0\x18ftypheic" + bytes(40)), ("parquet", "labels.parquet", b"PAR1")],
+)
+def test_a_file_whose_reader_is_missing_gives_the_command_too(extra, file, content, monkeypatch):
+    toy_folder(Path("photos"), per_class=1, domains=2)
+    monkeypatch.setitem(sys.modules, *EXTRAS[extra], None)
+    dgcli("prepare", "folder", "--from", "photos")
+    Path(file).write_bytes(content)
+    message = dgcli("prepare", "folder", "--from", file if extra == "parquet" else "photos", status=2).err
+    assert f"pip install {EXTRAS[extra][0]}" in message
