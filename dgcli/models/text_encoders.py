@@ -1,18 +1,19 @@
 """Sentence embeddings from a pretrained text model, computed once and cached."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 
+import h5py
 import numpy as np
 import torch
 from torch import Tensor
 
 from dgcli.core.cache import SENTENCES
 from dgcli.core.errors import UserError
+from dgcli.core.files import replacing
 from dgcli.core.progress import progress
 from dgcli.data.batching import in_batches
-from dgcli.data.row_cache import RowCache
 from dgcli.models.backbone_names import open_clip_name
 from dgcli.models.backbones import identity_of
 from dgcli.models.hub import loading, quiet_transformers
@@ -21,26 +22,40 @@ Encoder = Callable[[list[str]], Tensor]
 
 SIGLIP_TYPES = ("siglip", "siglip2")
 _BATCH = 128
+_SENTENCES_PER_ENTRY = 64 * _BATCH
+"""A stopped command loses at most so many."""
 
 
 def embed_sentences(name: str, sentences: Sequence[str], device: torch.device) -> np.ndarray:
     """Returns a row for each sentence. The model is loaded only if the cache lacks some of them."""
     get_encoder = cache(lambda: _load_encoder(name, device))
     model_key = identity_of(name)
-    width = SENTENCES.value(model_key, int, lambda: get_encoder()(["a"]).shape[1])
+
+    def write(part: list[str], entry: Path) -> None:
+        encode = get_encoder()
+        batches = []
+        with progress("Embedding texts", len(part)) as meter:
+            for start in range(0, len(part), _BATCH):
+                batches.append(encode(part[start : start + _BATCH]).cpu().numpy())
+                meter.advance(len(batches[-1]))
+        with replacing(entry) as scratch, h5py.File(scratch, "w", libver="latest", locking=False) as file:
+            file.create_dataset("embeddings", data=np.concatenate(batches), dtype=np.float32, fletcher32=True)
+
     by_length = np.argsort([len(sentence) for sentence in sentences], kind="stable")  # less padding
+    embeddings = []
+    # Padding changes the last bits of an embedding, so an entry is keyed by all the sentences that were batched for it.
+    for positions in in_batches(by_length, _SENTENCES_PER_ENTRY):
+        part = [sentences[position] for position in positions]
+        embeddings.append(SENTENCES.get([model_key, part], ".h5", _read_embeddings, partial(write, part)))
+    return np.concatenate(embeddings)[np.argsort(by_length)]
 
-    def embed(missing: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        with progress("Embedding texts", len(missing)) as meter:
-            for batch in in_batches(by_length[np.isin(by_length, missing)], _BATCH):
-                encode = get_encoder()
-                yield batch, encode([sentences[index] for index in batch]).cpu().numpy()
-                meter.advance(len(batch))
 
-    # Padding changes the last bits of an embedding, so a row belongs to this list, and is found by its position.
-    rows = RowCache(SENTENCES, [model_key, list(sentences)], (width,))
-    positions = np.arange(len(sentences))
-    return rows.get(positions.astype("S16"), positions, embed)[positions]
+def _read_embeddings(entry: Path) -> np.ndarray:
+    try:
+        with h5py.File(entry, "r", locking=False) as file:
+            return file["embeddings"][:]
+    except (OSError, KeyError) as error:
+        raise UserError(f"{entry} is damaged. Delete it.") from error
 
 
 def _load_encoder(name: str, device: torch.device) -> Encoder:

@@ -6,6 +6,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from dgcli.core import cache
 from dgcli.core.errors import UserError
 from dgcli.models.text_encoders import embed_sentences
 from tests.support.hf import SMALL, SMALL_VIT, tiny_hf
@@ -48,3 +49,14 @@ def test_a_model_that_reads_no_text_is_refused():
     save_with_tokenizer("vit", **SMALL_VIT)
     with pytest.raises(UserError, match="reads no text"):
         embed_sentences("model", SENTENCES, CPU)
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped"])
+def test_damaged_embeddings_are_computed_again(damage):
+    save_with_tokenizer("t5", vocab_size=4, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    expected = embed_sentences("model", SENTENCES, CPU)
+    (entry,) = cache.SENTENCES.folder.glob("*.h5")
+    content = entry.read_bytes()
+    entry.write_bytes(content[:-50] if damage == "cut" else content.replace(expected[0].tobytes(), bytes(32)))
+    assert entry.read_bytes() != content
+    assert np.array_equal(embed_sentences("model", SENTENCES, CPU), expected)

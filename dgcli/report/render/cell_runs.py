@@ -42,7 +42,7 @@ class CellRuns(NamedTuple):
 
 def runs_by_cell(rows: Sequence[Row]) -> dict[str, CellRuns]:
     """Returns the runs of each cell under its `Row.anchor`, until the page would grow too large."""
-    cells = {}
+    cells: dict[str, CellRuns] = {}
     count = 0
     for row in rows:
         for target in row.scored_targets:
