@@ -23,7 +23,7 @@ _OPENING = """\
 # Reference
 
 This page lists every [command](#commands), [setting](#settings), [preset](#presets) and [method](#methods).
-[Commands](commands.md) and [Methods](methods.md) explain how they work together."""
+[Concepts](concepts.md), [Training](training.md) and [Methods](methods.md) explain how they work together."""
 
 _COMMANDS = """\
 `dgcli COMMAND --help` shows the same flags, with examples. `dgcli --version` prints the version, and
@@ -38,7 +38,7 @@ _PRESETS = """\
 Each table has the values that a preset changes. A row for a dataset or a method overrides the more general rows. Some
 presets also change search ranges, which are in their files under `dgcli/config/presets/`. Rows marked "on WILDS"
 replace all of that preset's other rows on a WILDS dataset.
-[The default preset](commands.md#presets) depends on the dataset and the device."""
+[The default preset](concepts.md#presets) depends on the dataset and the device."""
 
 _METHODS = """\
 `--algo` takes these names, alone or [joined by `+`](methods.md#combining). A method that needs pixels, inner layers or

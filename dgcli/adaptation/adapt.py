@@ -33,7 +33,7 @@ _FEWEST_LABELS_TO_CALIBRATE = 10
 
 
 class Adaptation(TypedDict):
-    """The result of `adapt`. docs/adapting.md describes each key."""
+    """The result of `adapt`. docs/deploying.md describes each key."""
 
     run: str
     adapted_from: str

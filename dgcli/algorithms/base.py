@@ -141,7 +141,7 @@ class NoHparams:
 class Algorithm:
     """A training method. Most only turn a batch's outputs into named `losses`, and the `Learner` does the rest.
 
-    See docs/adding-a-method.md for an example, and `roles` for the other parts of training that a method can take over.
+    See docs/methods.md for an example, and `roles` for the other parts of training that a method can take over.
     """
 
     name: ClassVar[str]

@@ -113,7 +113,7 @@ def _check_unknown(method: type[Algorithm], name: str, value: Any, known: set[st
         raise MethodError(f"{problem} Did you mean {by_lower_case[nearest[0]]}? If not, rename it _{name}.")
     if name in uses.anywhere or uses.is_dynamic:
         return
-    remedy = f"Use a member from docs/adding-a-method.md, or rename it _{name} if it is a helper."
+    remedy = f"Use a member from docs/methods.md, or rename it _{name} if it is a helper."
     if _HOOK_LIKE.search(name):
         raise MethodError(f"{problem} {remedy}")
     if isroutine(value):

@@ -20,7 +20,7 @@ from tests.support.toy import toy_dataset
 
 LABELS = [[0, 1], [1, 0]]
 BATCH = make_batch(np.random.default_rng(0).normal(size=(2, 2, 3)), LABELS)
-MANUAL = Path(__file__).parents[2] / "docs/adding-a-method.md"
+MANUAL = Path(__file__).parents[2] / "docs/methods.md"
 HEADER = "import torch\nfrom torch.nn import functional as F\nfrom dgcli.algorithms import *\n"
 
 # The prototypes belong to the next class, so only a model that uses them gives these answers.

@@ -23,10 +23,14 @@ from tests.support.sweeps import Inline
 from tests.support.toy import FROZEN, toy_dataset, toy_folder
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+ADDING_A_METHOD = "methods.md#Adding a method"
 
 
 def page(name):
-    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+    """A page of the manual, or with `page#Heading` its last section."""
+    file, _, heading = name.partition("#")
+    text = (ROOT / "docs" / file).read_text(encoding="utf-8")
+    return text[text.index(f"\n## {heading}\n") :] if heading else text
 
 
 def blocks(name, language):
@@ -61,13 +65,13 @@ def test_the_tutorial_leads_to_a_file_that_answers_without_dgcli_or_torch(monkey
 
 @pytest.mark.slow
 def test_a_method_from_another_package():
-    source = blocks("adding-a-method.md", "python")[0]
-    (project,) = blocks("adding-a-method.md", "toml")
+    source = blocks(ADDING_A_METHOD, "python")[0]
+    (project,) = blocks(ADDING_A_METHOD, "toml")
     ((group, entries),) = tomllib.loads(project)["project"]["entry-points"].items()
     environment = install_package("spread", source, entries | {"broken": "missing:Method"}, group)
     toy_dataset()
     Path("spread.py").write_text(source, encoding="utf-8")
-    show, train = commands("adding-a-method.md")
+    show, train = commands(ADDING_A_METHOD)
     assert "spread_weight" in dgcli(*show).out
     assert dgcli(*train, *FROZEN, "--steps", 2, "--json").json["algorithm"] == "spread+swad"
     Path("spread.py").unlink()
@@ -91,5 +95,9 @@ def test_the_python_example_runs_and_every_public_name_is_documented(capsys):
 
 @pytest.mark.parametrize("file", PAGES, ids=lambda file: file.name)
 def test_links_lead_somewhere(file):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", file.read_text(encoding="utf-8")):
-        assert (file.parent / target).exists()
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", file.read_text(encoding="utf-8")):
+        linked = file.parent / target if target else file
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

@@ -1,4 +1,4 @@
-"""Every message that docs/errors.md quotes is one that dgcli gives."""
+"""Every message that docs/install.md quotes is one that dgcli gives."""
 
 import re
 import shutil
@@ -16,7 +16,7 @@ from tests.support.server import Server
 from tests.support.toy import toy_dataset, toy_folder
 from tests.support.written_runs import write_run
 
-QUOTED = re.findall(r"^> (.*)", (ROOT / "docs/errors.md").read_text(encoding="utf-8"), re.MULTILINE)
+QUOTED = re.findall(r"^> (.*)", (ROOT / "docs/install.md").read_text(encoding="utf-8"), re.MULTILINE)
 PROVOKED = {}
 
 

@@ -45,7 +45,7 @@ def default_models():
     "names", [set(BUILDERS) - {"folder"}, set(MODELS), default_models()], ids=["datasets", "styles", "weights"]
 )
 def test_every_download_has_a_row(names):
-    first_cells = re.findall(r"^\|([^|]*)\|", (ROOT / "docs/licences.md").read_text(encoding="utf-8"), re.MULTILINE)
+    first_cells = re.findall(r"^\|([^|]*)\|", (ROOT / "docs/install.md").read_text(encoding="utf-8"), re.MULTILINE)
     assert names
     assert names - set(re.findall(r"`([^`]+)`", " ".join(first_cells))) == set()
 
@@ -53,7 +53,7 @@ def test_every_download_has_a_row(names):
 def test_the_gpl_of_pillow_heifs_wheels_is_listed():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     assert not any("heif" in Requirement(line).name for line in project["dependencies"])
-    assert re.search(r"^\| `pillow-heif` .*GPL 2", (ROOT / "docs/licences.md").read_text("utf-8"), re.MULTILINE)
+    assert re.search(r"^\| `pillow-heif` .*GPL 2", (ROOT / "docs/install.md").read_text("utf-8"), re.MULTILINE)
 
 
 def test_the_citation_is_of_this_version():

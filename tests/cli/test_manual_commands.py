@@ -27,7 +27,7 @@ ONLY_PARSED = {
     r"prepare cub-dg(?! --release)": "it runs the style networks; tests/builders/test_cub.py does, on a miniature",
     r"prepare .*--url": "it downloads; tests/builders/test_domainbed.py does, from a local server",
 }
-RUN_AS_TYPED_IN_TEST_DOCS = ("adding-a-method.md", "tutorial.md")
+RUN_AS_TYPED_IN_TEST_DOCS = ("tutorial.md",)
 # The pages whose examples take the dataset prepared last to have captions.
 ON_BIRDS = ("README.md", "explanations.md", "sweeps.md")
 TINY = ["--backbone", "tiny-cnn", "--image-size", "16", "--steps", "2"]
@@ -86,6 +86,7 @@ def write_the_readers_files():
     for name in ("generated.txt", "first.txt", "second.txt"):
         write(name, "a red bird", "a blue bird")
     write("shrink.py", re.search("```python(.*?)```", PAGES["researcher.md"], re.DOTALL)[1])
+    write("spread.py", re.search("```python(.*?)```", PAGES["methods.md"], re.DOTALL)[1])
     write_domainbed("~/DomainBed/sweep_output/job", [domainbed_record(0, 0.5, 0.5)])
     write_run(folder="a"), write_run(folder="b", trial=1), write_run(algorithm="coral")
 

@@ -1,4 +1,4 @@
-"""Sharpness-aware minimization. It uses only what docs/adding-a-method.md offers to any method."""
+"""Sharpness-aware minimization. It uses only what docs/methods.md offers to any method."""
 
 from __future__ import annotations
 
