@@ -180,8 +180,9 @@ def _model_labels(dataset: Dataset, classes: list[str]) -> tuple[np.ndarray, lis
     unmatched = [fold(name) for name in classes if name not in matches.values()]
     misspelt = [name for name in unknown if difflib.get_close_matches(fold(name), unmatched, 1, _MISSPELT)]
     if misspelt or len(unknown) == len(matches):
+        suspects = f"These look misspelt: {', '.join(misspelt[:10])}. " if misspelt else ""
         raise UserError(
-            f"{dataset.name} has classes that the model does not know: {', '.join((misspelt or unknown)[:10])}. "
+            f"{dataset.name} has classes that the model does not know: {', '.join(unknown[:10])}. {suspects}"
             f"The model's classes are {', '.join(classes[:20])}. Name them like those, or if they are new classes, "
             "unlike those. Then prepare it again."
         )

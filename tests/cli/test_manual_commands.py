@@ -26,6 +26,8 @@ PAGES = {file.name: file.read_text(encoding="utf-8") for file in (ROOT / "README
 ONLY_PARSED = {
     r"prepare cub-dg(?! --release)": "it runs the style networks; tests/builders/test_cub.py does, on a miniature",
     r"prepare .*--url": "it downloads; tests/builders/test_domainbed.py does, from a local server",
+    r"predict .*--recall": "it needs 19 validation images of the class; tests/inference has them",
+    r"export .*--small": "it downloads a network; tests/inference/test_small_export.py has a stand-in",
 }
 RUN_AS_TYPED_IN_TEST_DOCS = ("tutorial.md",)
 # The pages whose examples take the dataset prepared last to have captions.
@@ -71,6 +73,11 @@ def write_the_readers_files():
     for copy in ("mnt/scans", "PACS/kfold", "domainnet", "blood"):
         shutil.copytree(photos, copy)
     Path("blood/dim").rename("blood/bccd")
+    shutil.copytree(photos, "new-site")
+    shutil.copytree(photos / "dim", "checked/dim")
+    for colour, animal in zip(COLOURS, ("dog", "horse", "person"), strict=False):
+        Path("checked/dim", colour).rename(Path("checked", animal))
+    Path("checked/dim").rmdir()
     rows = [(image.relative_to(photos).as_posix(), list(COLOURS).index(image.parts[2])) for image in images]
     book = openpyxl.Workbook()
     for row in [("path", "label"), *rows]:
@@ -88,7 +95,9 @@ def write_the_readers_files():
     write("shrink.py", re.search("```python(.*?)```", PAGES["researcher.md"], re.DOTALL)[1])
     write("spread.py", re.search("```python(.*?)```", PAGES["methods.md"], re.DOTALL)[1])
     write_domainbed("~/DomainBed/sweep_output/job", [domainbed_record(0, 0.5, 0.5)])
-    write_run(folder="a"), write_run(folder="b", trial=1), write_run(algorithm="coral")
+    write_run(folder="a"), write_run(folder="b", trial=1)
+    for algorithm in ("coral", "ridg", "teacher"):
+        write_run(algorithm=algorithm)
 
 
 def write(name, *lines):

@@ -44,5 +44,5 @@ def test_the_h_score_and_auroc_are_those_of_predicts_answers(where):
     assert result["h_score"] == pytest.approx(2 * known * unknown / (known + unknown), abs=0.02)
     assert result["h_score"] > 0.3
     assert result["open_set_auroc"] == pytest.approx(roc_auc_score(labels != "grey", familiarity), abs=0.01)
-    assert result["domains"]["mid"]["recall"]["grey"] == 0
+    assert result["domains"]["mid" if where == "in the target" else "all"]["recall"]["grey"] == 0
     assert "never learnt grey" in result["warnings"][-1]
