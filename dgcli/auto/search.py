@@ -3,7 +3,8 @@
 1. Probes on a small network choose how much of the image to show it, and set the score that others must beat.
 2. Large frozen backbones are probed on a few images. If one is far ahead, or nearly always right, it is chosen.
 3. Otherwise probes choose the augmentation, and short fine-tunings race the networks, without one source.
-4. The winner gets the time that is left, unless a frozen backbone is clearly better.
+4. The winner gets the time that is left, unless a frozen backbone is clearly better. With one source, it must itself
+   be clearly better.
 """
 
 from typing import Any
@@ -90,12 +91,14 @@ def _choose(board: Scoreboard, tuning: TuningStage | None, run_trial: RunTrial |
         return tuning.planner.plan(winner), "no dearer network was clearly better"
     frozen_error, tuned_error = board.errors(frozen, winner.score)
     figures = f"({1 - tuned_error:.1%} against {1 - frozen_error:.1%} frozen, on the images that both were scored on)"
-    if winner.score.candidate.kind == "trial":
+    if winner.score.candidate.kind == "trial" and board.sample.by_source:
         stays_frozen = board.is_clearly_better(frozen, than=winner.score, by=_GAIN_AFTER_A_TRIAL)
-    else:  # there was no time for one, so there will be little for training
+    else:
+        # Without time for a trial, there will be little for training. Within one source, a tie says nothing of a
+        # shift, under which fine-tuning loses what pretraining knew (Kumar et al., 2022).
         stays_frozen = not board.is_clearly_better(winner.score, than=frozen)
     if stays_frozen:
-        return frozen_stage.choose(board, screened).candidate, f"fine-tuning did no better {figures}"
+        return frozen_stage.choose(board, screened).candidate, f"fine-tuning was not clearly better {figures}"
     standing = "leads" if tuned_error < frozen_error else "is close after a short trial"
     return tuning.planner.plan(winner), f"fine-tuning {standing} {figures}"
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from dgcli import Options, Request, open_run, prepare
 from dgcli import train as train_in_python
-from dgcli.auto import frozen_stage, patch_probes
+from dgcli.auto import frozen_stage, patch_probes, search
 from dgcli.auto.budget import Budget
 from dgcli.auto.label_check import check_label
 from dgcli.config.resolve import resolve
@@ -84,6 +84,27 @@ def test_it_stops_early_where_frozen_features_are_enough(monkeypatch):
     assert record["settings"]["frozen"] is True
     assert "frozen features are enough" in record["model_search"]["reason"]
     assert "trial" not in {candidate["kind"] for candidate in record["model_search"]["candidates"]}
+
+
+@pytest.mark.parametrize(("sources", "is_frozen"), [(["dark"], True), (["dark", "light"], False)])
+def test_a_tie_goes_to_fine_tuning_only_if_it_was_judged_on_a_left_out_source(monkeypatch, sources, is_frozen):
+    toy_dataset(per_class=10)
+    best_head = frozen_stage._best_head
+
+    def on_the_labels(board, backbone, features, directions):
+        return best_head(board, backbone, torch.eye(features.shape[1])[board.sample.labels[: len(features)]], None)
+
+    def always_right(trainer, averagings):
+        (rows,) = trainer.splits.validation.values()
+        return [torch.eye(3)[np.asarray(trainer.config.dataset.samples.label)[rows]]] * len(averagings)
+
+    monkeypatch.setattr(frozen_stage, "_best_head", on_the_labels)
+    monkeypatch.setattr(planning, "_trial_logits", always_right)
+    monkeypatch.setattr(search, "_suffices", lambda *_: False)
+    train_in_python(Request(sources=sources, image_size=32, steps=80, overrides={"precision": "float32"}), device="cpu")
+    record = open_run().record
+    assert "trial" in {candidate["kind"] for candidate in record["model_search"]["candidates"]}
+    assert record["settings"]["frozen"] is is_frozen
 
 
 @pytest.mark.parametrize("better", [1, 2])
