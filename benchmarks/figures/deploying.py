@@ -21,7 +21,8 @@ def judged(target, subjects):
     calibration = Calibration.of(target.run, target.model)
     confidence, abstain = thresholds_of(calibration, None, 0).judge(subjects.logits)
     strangeness = calibration.outlier_scores_of(subjects.features)
-    shift = judge_batch(calibration, subjects.names, subjects.names, confidence, abstain, strangeness, 0)
+    classes = target.model.classes
+    shift = judge_batch(calibration, subjects.names, classes, subjects.predicted, confidence, abstain, strangeness, 0)
     return confidence.numpy(), abstain.numpy(), shift
 
 

@@ -48,10 +48,13 @@ def _print(result: "Shift") -> None:
         print_line(f"Shifted: {' and '.join(result['signs'])}.")
     else:
         print_line("No shift was found." if result["enough_images"] else "A shift cannot be judged.")
+    estimate = result["estimated_accuracy"]
+    low = max(estimate - result["margin"], 0)
+    high = min(estimate + result["margin"], 1)
     print_line(
-        f"Estimated accuracy on {counted(result['images'], 'image')}: {percent(result['estimated_accuracy'])}% "
-        f"± {percent(result['margin'])}, against {percent(result['validation_accuracy'])}% in validation. "
-        f"The model abstains on {percent(result['abstained'])}%.\n"
+        f"Estimated accuracy on {counted(result['images'], 'image')}: from {low:.0%} to {high:.0%}. The model's "
+        f"confidence suggests {percent(estimate)}%, against {percent(result['validation_accuracy'])}% in validation. "
+        f"It abstains on {percent(result['abstained'])}%.\n"
     )
     rows = [
         [outlier["path"], outlier["label"], percent(outlier["confidence"]), percent(outlier["strangeness"])]

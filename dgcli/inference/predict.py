@@ -159,19 +159,18 @@ class Classifier:
             raise UserError("There are no images to judge. Give some.")
         thresholds = thresholds_of(calibration, abstain_rate=None, min_confidence=0)
         paths = []
-        labels = []
         batches = []
         unreadable: list[Unreadable] = []
         with self._lock, restoring_torch_state(), explaining_memory_errors():
             for rows, features, logits in self._forward(given, unreadable):
                 paths += [str(given[row].path) for row in rows]
-                labels += [self.classes[label] for label in logits.argmax(1).tolist()]
                 confidence, abstain = thresholds.judge(logits)
-                batches.append((confidence.cpu(), abstain.cpu(), calibration.outlier_scores_of(features.cpu())))
+                outlier_scores = calibration.outlier_scores_of(features.cpu())
+                batches.append((logits.argmax(1).cpu(), confidence.cpu(), abstain.cpu(), outlier_scores))
         if unreadable and not skip_bad:
             raise UserError(f"{_describe_unreadable(unreadable, len(given))}. Add --skip-bad to judge the rest.")
-        confidence, abstain, outlier_scores = map(torch.cat, zip(*batches, strict=True))
-        return judge_batch(calibration, paths, labels, confidence, abstain, outlier_scores, outlier_count=strangest)
+        predicted, confidence, abstain, outlier_scores = map(torch.cat, zip(*batches, strict=True))
+        return judge_batch(calibration, paths, self.classes, predicted, confidence, abstain, outlier_scores, strangest)
 
     def _outputs(self, images: Images | Sequence[GivenImage]) -> tuple[Tensor, Tensor]:
         given = given_images(images)

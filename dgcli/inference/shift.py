@@ -14,6 +14,7 @@ _MIN_IMAGES_TO_ESTIMATE = 100
 _MIN_IMAGES_OF_A_SOURCE = 20
 _SIGNIFICANCE = 0.02
 _MIN_AUC = 0.6
+_NOTABLE_MOVE = 0.1
 
 _BLIND_SPOT = (
     "The estimate rests on the model's confidence. It cannot see mistakes that the model is sure of, such as unknown "
@@ -40,7 +41,7 @@ class Shift(TypedDict):
     signs: list[str]
     estimated_accuracy: float
     margin: float
-    """Half the width of the estimate's 95% interval. It covers sampling error alone."""
+    """How far the estimate may be off: its 95% sampling error and, under a shift, the answers that moved class."""
     validation_accuracy: float
     abstained: float
     strangest: list[Outlier]
@@ -50,7 +51,8 @@ class Shift(TypedDict):
 def judge_batch(
     calibration: Calibration,
     paths: Sequence[str],
-    labels: Sequence[str],
+    classes: Sequence[str],
+    predicted: Tensor,
     confidence: Tensor,
     abstain: Tensor,
     outlier_scores: Tensor,
@@ -78,6 +80,13 @@ def judge_batch(
     if calibration.site_logits is not None:
         notes.append("The model was adapted to a site, whose images take the place of the training images here.")
 
+    moved = _moved_answers(predicted, usual.predicted, len(classes)) if signs and usual.predicted is not None else 0
+    if moved >= _NOTABLE_MOVE:
+        notes.append(
+            f"The answers' class shares differ from the usual ones by {moved:.0%}, so the range is wide. Either the "
+            "batch has other classes, or the model is sure and wrong. A few labels can tell which."
+        )
+
     estimate = _estimate_accuracy(calibration, confidence)
     smoothed = (estimate * count + 1) / (count + 2)  # so that an estimate of 0 or 1 still has a margin
     variance = smoothed * (1 - smoothed) * (1 / count + 1 / validation_count)
@@ -88,13 +97,13 @@ def judge_batch(
         "shifted": bool(signs),
         "signs": signs,
         "estimated_accuracy": estimate,
-        "margin": 1.96 * variance**0.5,
+        "margin": 1.96 * variance**0.5 + moved,
         "validation_accuracy": calibration.correct.double().mean().item(),
         "abstained": abstain.double().mean().item(),
         "strangest": [
             {
                 "path": paths[row],
-                "label": labels[row],
+                "label": classes[predicted[row]],
                 "confidence": confidence[row].item(),
                 "strangeness": (calibration.outlier_scores < outlier_scores[row]).double().mean().item(),
             }
@@ -117,6 +126,15 @@ def _exceeds_every_source(batch: Tensor, validation: Tensor, domains: Tensor) ->
         if not (test.pvalue < _SIGNIFICANCE and test.statistic >= _MIN_AUC * len(batch) * len(source)):
             return False
     return True
+
+
+def _moved_answers(predicted: Tensor, usual: Tensor, classes: int) -> float:
+    """Returns the total variation distance between the class shares of two sets of answers.
+
+    A model that collapses on a new site stays sure of itself, and shows it only by giving some classes too often.
+    """
+    shares, usual_shares = (answers.bincount(minlength=classes) / len(answers) for answers in (predicted, usual))
+    return (shares - usual_shares).abs().sum().item() / 2
 
 
 def _estimate_accuracy(calibration: Calibration, confidence: Tensor) -> float:

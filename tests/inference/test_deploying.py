@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 
 import dgcli as package
 from dgcli.dataset import inspection
+from dgcli.inference.calibration import Calibration
+from dgcli.inference.shift import judge_batch
 from dgcli.models.confidence import confidence, fit_temperature
 from tests.support.cli import dgcli
 from tests.support.toy import FROZEN, toy_dataset, toy_folder
@@ -77,6 +79,32 @@ def test_shift_tells_new_data_from_more_of_the_same():
     assert Path(one_outlier["strangest"][0]["path"]) == Path("new/dark/red/00.png")
     few = dgcli("shift", "toy", "new/dark/red/00.png").out
     assert all(words in few for words in ("cannot be judged", "Too few images", "cannot see", "outlier scores"))
+
+
+@pytest.mark.parametrize(("distance", "collapses"), [(0, False), (1, False), (1, True)])
+def test_the_estimates_range_allows_for_a_model_that_is_sure_and_wrong(distance, collapses):
+    labels = torch.arange(400) % 4
+    sureness = torch.linspace(0.9, 1, 400)
+    outlier_scores = torch.linspace(0, 0.1, 400)
+    calibration = Calibration(
+        temperature=torch.tensor(1.0),
+        centre=torch.zeros(2),
+        training=torch.eye(2),
+        domains=torch.zeros(400),
+        correct=torch.ones(400, dtype=torch.bool),
+        confidence=sureness,
+        familiarity=sureness,
+        outlier_scores=outlier_scores,
+        predicted=labels,
+    )
+    predicted = labels * (not collapses)
+    shift = judge_batch(
+        calibration, ["x"] * 400, "abcd", predicted, sureness, sureness < 0, outlier_scores + distance, 0
+    )
+    accuracy = (predicted == labels).float().mean().item()
+    assert shift["shifted"] == bool(distance)
+    assert abs(shift["estimated_accuracy"] - accuracy) <= shift["margin"]
+    assert (shift["margin"] > 0.05) == collapses == any("sure and wrong" in note for note in shift["notes"])
 
 
 def test_a_run_without_a_calibration_gets_one_or_says_that_it_has_none():
