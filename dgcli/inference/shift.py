@@ -103,7 +103,7 @@ def judge_batch(
         "strangest": [
             {
                 "path": paths[row],
-                "label": classes[predicted[row]],
+                "label": classes[int(predicted[row])],
                 "confidence": confidence[row].item(),
                 "strangeness": (calibration.outlier_scores < outlier_scores[row]).double().mean().item(),
             }
