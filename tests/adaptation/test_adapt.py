@@ -77,6 +77,13 @@ def test_unlabelled_images_undo_a_shift_without_the_dataset_and_each_answer_is_i
     assert "seen unlabelled" in dgcli("evaluate", "new", *CPU).out
 
 
+def test_a_few_changed_answers_move_no_bias(old):
+    copy_some("week", range(7))
+    result = adapt("week").json
+    assert (result["method"], result["changed"]) == ("none", 0)
+    assert "too few images" in result["reason"]
+
+
 def test_shift_suggests_it_and_then_takes_the_site_for_usual(old):
     copy_some("week", range(15))
     copy_some("next", range(15, 30))

@@ -18,6 +18,8 @@ from dgcli.inference.metrics import class_scores
 _NEIGHBOURS = 3
 _SETTLED_AGREEMENT = 0.9
 """Above this, the model's classes already follow the site's own clusters."""
+_FEWEST_CHANGES = 10
+"""Fewer answers can raise the agreement by chance, and then justify a bias that ruins the other classes."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ def _raise_rare_classes(evidence: Evidence) -> Choice:
         return Choice("none", "The model's classes already follow the clusters of the site's images.")
     if torch.equal(before, after):
         return Choice("none", "No class is given so rarely that the model is likely to be missing it.")
+    if (before != after).sum() < _FEWEST_CHANGES:
+        return Choice("none", "Some classes are rarely given, but too few images show whether the model misses them.")
     if _neighbour_agreement(after, neighbours) <= agreement:
         return Choice("none", "Some classes are rarely given, but raising them would part images that look alike.")
     head.bias += offsets
