@@ -6,7 +6,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from dgcli.adaptation.evidence import Evidence
@@ -54,15 +53,16 @@ def _raise_rare_classes(evidence: Evidence) -> Choice:
     agreement = _neighbour_agreement(before, neighbours)
     if agreement > _SETTLED_AGREEMENT:
         return Choice("none", "The model's classes already follow the clusters of the site's images.")
-    if torch.equal(before, after):
+    changed = after[before != after]
+    if len(changed) == 0:
         return Choice("none", "No class is given so rarely that the model is likely to be missing it.")
-    if (before != after).sum() < _FEWEST_CHANGES:
+    if len(changed) < _FEWEST_CHANGES:
         return Choice("none", "Some classes are rarely given, but too few images show whether the model misses them.")
     if _neighbour_agreement(after, neighbours) <= agreement:
         return Choice("none", "Some classes are rarely given, but raising them would part images that look alike.")
     head.bias += offsets
     evidence.head = head
-    raised = first_few([evidence.model.classes[label] for label in after[before != after].unique().tolist()])
+    raised = first_few([evidence.model.classes[label] for label in changed.unique().tolist()])
     return Choice("class-floor", f"Raising {raised} gives images that look alike the same answer more often.")
 
 
