@@ -9,7 +9,7 @@ from dgcli.core.log import logger
 from dgcli.core.process import keep_freed_memory
 from dgcli.runs.folder import runs_under
 
-TOPICS = ("accuracy", "balanced", "explanations", "audit", "deploying", "shifts", "unknown", "adapting")
+TOPICS = ("accuracy", "balanced", "explanations", "marks", "audit", "deploying", "shifts", "unknown", "adapting")
 
 
 def main(topic=None, folder=None):

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from scipy.stats import binomtest
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_predict
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
 import dgcli
+from benchmarks.figures.intervals import wilson
 from benchmarks.figures.targets import first_trial, saved_variant
 from dgcli.dataset.manifest import Samples
 from dgcli.inference.loading import load_model
@@ -50,11 +50,6 @@ def planted(dataset, folder):
     return saved_variant(plain, folder / "planted", root=root, samples=columns), wrong, originals
 
 
-def share(found):
-    interval = binomtest(int(sum(found)), len(found)).proportion_ci(method="wilson")
-    return f"{100 * np.mean(found):.1f} ({100 * interval.low:.1f} to {100 * interval.high:.1f})"
-
-
 def closest_pairs(features, count):
     distances, nearest = (own[:, 0] for own in NearestNeighbors(n_neighbors=1).fit(features).kneighbors())
     pairs = dict.fromkeys(frozenset((row, nearest[row])) for row in np.argsort(distances))
@@ -72,11 +67,11 @@ def measure(runs):
     ours = [row_of[suspect["path"]] for suspect in found["suspect_labels"]]
     probe = cross_val_predict(LogisticRegression(C=10, max_iter=1000), features, labels, method="predict_proba")
     rankings = ours, np.argsort(probe[every, labels])
-    yield f"Wrong labels, % of {len(wrong)}", *(share(np.isin(wrong, ranking[:first])) for ranking in rankings)
+    yield f"Wrong labels, % of {len(wrong)}", *(wilson(np.isin(wrong, ranking[:first])) for ranking in rankings)
     yield "Suspects listed", str(len(ours)), ""
 
     groups = [{row_of[path] for path in group} for group in found["duplicates"]]
     pairs = [set(pair) for pair in zip(originals, every[-len(originals) :], strict=True)]
     searches = groups, closest_pairs(features, len(groups))
-    yield f"Copies, % of {len(pairs)}", *(share([any(p <= g for g in search) for p in pairs]) for search in searches)
+    yield f"Copies, % of {len(pairs)}", *(wilson([any(p <= g for g in search) for p in pairs]) for search in searches)
     yield "Other groups", *(str(sum(not any(p <= g for p in pairs) for g in search)) for search in searches)

@@ -1,8 +1,9 @@
-"""Means with 95% bootstrap intervals over pictures."""
+"""Means with 95% intervals."""
 
 from typing import NamedTuple
 
 import numpy as np
+from scipy.stats import binomtest
 
 _RESAMPLES = 2000
 
@@ -15,7 +16,7 @@ class Score(NamedTuple):
 
 
 def mean_and_interval(scores):
-    """The mean of the domains' means, and its lower and upper bounds."""
+    """The mean of the domains' means, and its bounds from resampling the pictures."""
     pictures, domains, values = zip(*scores, strict=True)
     cells = tuple(np.unique(column, return_inverse=True)[1] for column in (pictures, domains))
     sums, counts = np.zeros((2, *(positions.max() + 1 for positions in cells)))
@@ -35,6 +36,12 @@ def differences(scores, baseline):
 def shown(scores, form=".1f", scale=100):
     mean, low, high = (format(scale * value, form).replace("-", "−") for value in mean_and_interval(scores))
     return f"{mean} ({low} to {high})"
+
+
+def wilson(found):
+    """The percentage of true values, with Wilson's interval."""
+    interval = binomtest(int(sum(found)), len(found)).proportion_ci(method="wilson")
+    return f"{100 * np.mean(found):.1f} ({100 * interval.low:.1f} to {100 * interval.high:.1f})"
 
 
 def by_domain(scores, form=".1f", scale=100):
