@@ -80,18 +80,30 @@ def convert(network: nn.Module, example: Tensor) -> Any:
 
 
 def _skip_unread_tokens(model: Any) -> None:
-    """Narrows the layers after the last attention to the class token, if no other token is read."""
+    """Gives the class token its own copy of the layers after the last attention, which then skip the other tokens.
+
+    The originals stay only if the patches are read too. Either way the class token is rounded alike.
+    """
+    copies = model.clone().get_ordered_ops()
+    originals = {copy.name: node for copy, node in zip(copies, model.get_ordered_ops(), strict=True)}
     narrowed: dict[str, Any] = {}
-    for node in reversed(model.get_ordered_ops()):
+    for node in reversed(copies):
         readers = [target.get_node() for output in node.outputs() for target in output.get_target_inputs()]
-        if _is_tokenwise(node) and all(reader.name in narrowed or _reads_first_token(reader) for reader in readers):
+        pooling = [reader for reader in readers if _reads_first_token(reader)]
+        # PyTorch's `x[:, 0]` can be a slice that keeps everything, and then a gather.
+        is_pooled = pooling or any(reader.name in narrowed and reader.get_type_name() == "Slice" for reader in readers)
+        if _is_tokenwise(node) and (is_pooled or all(reader.name in narrowed for reader in readers)):
             narrowed[node.name] = node
+            for reader in pooling:
+                originals[reader.name].input(0).replace_source_output(node.output(0))
     for node in narrowed.values():
         for port in node.inputs():
             source = port.get_source_output()
-            if len(source.get_partial_shape()) == 3 and source.get_node().name not in narrowed:
-                first_token = openvino().opset13.slice(source, start=[0], stop=[1], step=[1], axes=[1])
-                port.replace_source_output(first_token.output(0))
+            if source.get_node().name not in narrowed:
+                source = originals[source.get_node().name].output(source.get_index())
+                if len(source.get_partial_shape()) == 3:
+                    source = openvino().opset13.slice(source, start=[0], stop=[1], step=[1], axes=[1]).output(0)
+                port.replace_source_output(source)
     model.validate_nodes_and_infer_types()
 
 

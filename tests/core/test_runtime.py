@@ -97,20 +97,20 @@ class Tokens(nn.Module):
 @pytest.mark.parametrize(
     ("pool", "tokens_computed"),
     [
-        (lambda x: x[:, 0], 1),
-        (lambda x: x[:, 1], 5),
-        (lambda x: x[:, 1:][:, 0], 5),
-        (lambda x: x[:, 0] + x.mean(1), 5),
-        (lambda x: nn.functional.layer_norm(x, (5, 8))[:, 0], 5),
+        (lambda x: x[:, 0], [1]),
+        (lambda x: x[:, 1], [5]),
+        (lambda x: x[:, 1:][:, 0], [5]),
+        (lambda x: x[:, 0] + x.mean(1), [1, 5]),
+        (lambda x: nn.functional.layer_norm(x, (5, 8))[:, 0], [5]),
     ],
 )
-def test_only_tokens_that_are_never_read_are_skipped(pool, tokens_computed):
+def test_the_class_token_is_computed_alone_and_the_others_only_if_they_are_read(pool, tokens_computed):
     torch.manual_seed(0)
     network = Tokens(pool)
     tokens = torch.randn(1, 5, 8)
     model = convert(network, torch.zeros(1, 5, 8))
-    (hidden,) = (node for node in model.get_ops() if node.get_type_name() == "Relu")
-    assert list(hidden.get_output_shape(0)) == [1, tokens_computed, 24]
+    hidden = (node for node in model.get_ops() if node.get_type_name() == "Relu")
+    assert sorted(node.get_output_shape(0)[1] for node in hidden) == tokens_computed
     torch.testing.assert_close(Compiled(model, "float32", 1)(tokens), network(tokens).detach())
 
 
