@@ -110,7 +110,7 @@ def scan(
         folders, had_wrappers = simplify_layout(_drop_masks(folders))
         one_domain = _is_one_domain(root, folders)
     if one_domain:
-        say(f"{root} is laid out as class/image, so it is one domain, called {ONLY_DOMAIN!r}")
+        say(f"Reading {root} as class/image, with no folders for domains")
         folders = [folder._replace(levels=(ONLY_DOMAIN, *folder.levels)) for folder in folders]
     if not exact:
         folders = _unlabel_placeholder_classes(folders, literal)

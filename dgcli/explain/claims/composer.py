@@ -21,7 +21,7 @@ from dgcli.explain.claims.reader import Readout, Sightings
 
 # Chosen with each source domain left out in turn; see docs/explanations.md.
 MIN_CONFIDENCE = 0.5
-_CLAIM_BONUS = 0.1
+_CLAIM_BONUS = 0.2
 """What each claim adds to a sentence's merit, as a share of its expected score."""
 _MAX_REWARDED_CLAIMS = 3
 _UNPLACED_COST = 0.08

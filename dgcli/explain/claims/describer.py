@@ -39,9 +39,9 @@ _NAMING_CONFIDENCE = 0.7
 """A region that is no claim gets a modifier only if it is this likely."""
 
 # For the kernel ridge regression from an image to its captions. Chosen with each source domain left out in turn.
-_CONTEXT_WEIGHT = 0.1
-_PHRASE_WEIGHT = 0.1
-_KERNEL_PENALTY = 0.3
+_CONTEXT_WEIGHT = 0.2
+_PHRASE_WEIGHT = 0.6
+_KERNEL_PENALTY = 1.0
 _KERNEL_BATCH_SIZE = 2048
 
 
