@@ -10,7 +10,11 @@ from PIL import Image, ImageDraw
 
 from dgcli.explain.because import distinct_reasons, judge
 from dgcli.explain.claims.grammar import Grammar, tokens_of
+from dgcli.explain.claims.locator import Locator
+from dgcli.explain.claims.reader import PhraseReader, Readout
 from dgcli.explain.claims.regression import affine, principal_axes, ridge
+from dgcli.explain.patches import Patches
+from dgcli.models.patch_grid import SIDE
 from tests.support.cli import dgcli
 from tests.support.needs import without_java
 
@@ -100,6 +104,18 @@ def test_a_planted_mark_is_the_reason_and_not_the_object(monkeypatch, captions):
     (shortcut,) = result["reliance"]["shortcuts"]
     assert shortcut["point"] == pytest.approx([15 / 128, 11 / 96], abs=0.06)
     assert "from a small region at the top left." in Path(result["gallery"]).read_text(encoding="utf-8")
+
+
+def test_a_usual_colour_is_not_claimed_where_the_pixels_show_another():
+    locator = Locator(features=1, looks=2, parts=1, modifiers=2).requires_grad_(False)
+    locator.namer += 2 * torch.eye(2)
+    always_the_first = torch.zeros(1, 8, 3)
+    always_the_first[0, -1] = torch.tensor([3.0, -3.0, 1.0])
+    yes = torch.tensor([True])
+    readout = Readout(always_the_first, yes, ~yes, torch.tensor([-1.0]), yes[None], torch.tensor([0.4, 0.4]))
+    one_colour_each = Patches(torch.zeros(2, SIDE**2, 1), torch.eye(2)[:, None].expand(-1, SIDE**2, -1))
+    sightings = PhraseReader([locator, locator], readout).read(one_colour_each, torch.zeros(2, 1))
+    assert sightings.confidence[:, 0, 0].tolist() == pytest.approx([0.95, 0], abs=0.01)
 
 
 def test_a_region_is_a_reason_only_if_it_matters_twice_as_much_as_the_others():

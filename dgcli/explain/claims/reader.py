@@ -5,7 +5,7 @@ probabilities.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -32,6 +32,9 @@ _MIN_VISIBILITY = 0.6
 _FAINTEST_QUANTILE = 0.05
 _SAME_PLACE_SIMILARITY = 0.9
 _SUBJECT_SIMILARITY = 0.65
+_MIN_USUAL_READING = 0.01
+"""A modifier that pixels suggest less often than this, such as "long", is not read from them."""
+_MIN_READING_RATIO = 0.9
 
 # The scale of each kind of evidence, which sets how strongly the ridge penalty acts on it.
 _MODIFIERS_SCALE = 0.5
@@ -45,7 +48,10 @@ class Sightings:
     """What was read off some images."""
 
     confidence: Tensor
-    """Images x parts x modifiers: the chance that people who describe the part use the modifier."""
+    """Images x parts x modifiers: the chance that people who describe the part use the modifier.
+
+    It is 0 where the part's pixels speak against the modifier.
+    """
     visibility: Tensor
     """Images x parts: how likely the part is to be named, where 1 is usual for images that show it."""
     placed: Tensor
@@ -88,6 +94,11 @@ def _locate(locators: list[Locator], patches: Patches) -> _Located:
     return _Located(attention, torch.cat(evidence, 2), attention_peaks(attention), locators_agree)
 
 
+def _readings(evidence: Tensor, modifiers: int) -> Tensor:
+    """Returns images x parts x modifiers: the probabilities that the pixels alone suggest."""
+    return (evidence[..., :modifiers] / _MODIFIERS_SCALE).square()
+
+
 @dataclass(frozen=True)
 class Readout:
     """What turns evidence into sightings, with one row for each part. Claims files store the fields."""
@@ -102,6 +113,8 @@ class Readout:
     """The weakest match at which the part is given a place."""
     same_place: Tensor
     """Parts x parts, such as `bill` and `beak`. A sentence speaks of only one of them."""
+    weakest_reading: Tensor = field(default_factory=lambda: torch.zeros(1))
+    """For each modifier, the least probability that a part's pixels must give it. Earlier files have none."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +136,9 @@ class PhraseReader:
         visibility = outputs[..., -1]
         strong_enough = located.evidence[..., -1] >= self.readout.faintest
         placed = self.readout.locatable & (visibility >= _MIN_VISIBILITY) & strong_enough & located.locators_agree
+        # The readout also knows the class, and would otherwise give a part the colour that it usually has.
+        is_contradicted = _readings(located.evidence, confidence.shape[2]) < self.readout.weakest_reading
+        confidence = confidence.masked_fill(is_contradicted & placed[..., None], 0)
         relative_attention = located.attention / located.attention.amax(2, keepdim=True)
         cover = (relative_attention * placed[..., None]).amax(1)
         return Sightings(confidence, visibility, placed, located.points, cover)
@@ -160,12 +176,14 @@ def fit_reader(
     agreement = (locators_agree & named).sum(0) / named.sum(0)
     placeless = _placeless_parts(phrases, similarity, informative)
     locatable = (agreement >= _MIN_AGREEMENT) & (optional | informative) & ~placeless
+    usual_reading = _readings(evidence, len(phrases.modifiers))[:, locatable].mean((0, 1))
     readout = Readout(
         weights=torch.stack(weights),
         locatable=locatable,
         optional=optional & locatable,
         faintest=torch.stack(faintest),
         same_place=similarity >= _SAME_PLACE_SIMILARITY,
+        weakest_reading=torch.where(usual_reading >= _MIN_USUAL_READING, _MIN_READING_RATIO * usual_reading, 0),
     )
     return PhraseReader(locators, readout)
 
