@@ -125,7 +125,8 @@ def run(words):
     own_texts = ["--set", "text_encoder=ste"] * (words[0] in ("train", "sweep") and "gvrt" in words)
     if words[0] == "sweep":
         planned = dgcli(*words, "--dry-run", "--json").json
-        if planned["jobs"] > MOST_JOBS or "slurm" in words or not words[1].startswith("--"):
+        needs_text_tower = any("zero-shot" in word for word in words)  # which the tiny network lacks
+        if planned["jobs"] > MOST_JOBS or needs_text_tower or "slurm" in words or not words[1].startswith("--"):
             write_run(root=planned["sweep"])
             return
     dgcli(*smaller, *own_texts)
