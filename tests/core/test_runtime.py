@@ -110,7 +110,7 @@ def test_the_class_token_is_computed_alone_and_the_others_only_if_they_are_read(
     tokens = torch.randn(1, 5, 8)
     model = convert(network, torch.zeros(1, 5, 8))
     hidden = (node for node in model.get_ops() if node.get_type_name() == "Relu")
-    assert sorted(node.get_output_shape(0)[1] for node in hidden) == tokens_computed
+    assert sorted(list(node.get_output_shape(0)) for node in hidden) == [[1, count, 24] for count in tokens_computed]
     torch.testing.assert_close(Compiled(model, "float32", 1)(tokens), network(tokens).detach())
 
 
