@@ -18,7 +18,7 @@ from dgcli.runs.datasets import dataset_of
 from dgcli.runs.folder import find_run
 
 _MARK = (0.08, 0.08, 0.18, 0.18)
-_CENTRE = (0.13, 0.13)
+_CENTRE = np.reshape(_MARK, (2, 2)).mean(0)
 _LEVELS = (0, 85, 170, 255)
 _ENTRIES = 100
 _USED_SHARE = 0.5
