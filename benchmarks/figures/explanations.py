@@ -17,7 +17,7 @@ from benchmarks.figures.intervals import by_domain, differences, shown
 from benchmarks.figures.targets import Target, picture_of
 from dgcli.dataset.splits import joined
 from dgcli.explain import quality
-from dgcli.explain.because import RADIUS, OcclusionTest
+from dgcli.explain.because import RADIUS, OcclusionTest, occlude
 from dgcli.explain.claims.grammar import Grammar, tokens_of
 from dgcli.explain.generator import training_corpus
 from dgcli.scoring.tokens import stanford_tokens
@@ -140,9 +140,11 @@ class ExplainedTarget(Target):
                 points = torch.tensor(np.array([reasons[0], others[rng.integers(len(others))]]), dtype=torch.float32)
                 predicted = self.dataset.classes.index(item["prediction"])
                 runner_up = self.dataset.classes.index(item["because"]["rival"])
-                reason, other, *_ = occlusion_test(self.test.pixels([number])[0], points, predicted, runner_up)
-                yield "Drop in margin", [self.score(row, reason.drop)]
-                yield "Drop in margin: another part", [self.score(row, other.drop)]
+                pixels = self.test.pixels([number])
+                images = torch.cat([pixels, occlude(pixels[0], points)])
+                margin, without_reason, without_other = occlusion_test.margins(images, predicted, runner_up)
+                yield "Drop in margin", [self.score(row, margin - without_reason)]
+                yield "Drop in margin: another part", [self.score(row, margin - without_other)]
 
 
 def measure(runs):

@@ -25,17 +25,18 @@ _USED_SHARE = 0.5
 """The model uses the mark in an image whose margin drops by this share without it."""
 
 
-def marked_copy(dataset, folder):
-    """Returns the dataset with a square in every image, in its class's colour."""
+def copy_of(dataset, folder, *, marked):
+    """Returns the dataset compressed again, and if `marked`, with a square of its class's colour in every image."""
     palette = list(product(_LEVELS, repeat=3))
     colours = [palette[index] for index in np.linspace(0, len(palette) - 1, len(dataset.classes)).astype(int)]
     samples = replace(dataset.samples, path=[f"{row}.jpg" for row in range(len(dataset.samples))])
-    marked = saved_variant(dataset, folder, root=folder, samples=samples)
+    copy = saved_variant(dataset, folder, root=folder, samples=samples)
     for row, (path, label) in enumerate(zip(samples.path, samples.label, strict=True)):
         image = Image.open(dataset.image_path(row)).convert("RGB")
-        ImageDraw.Draw(image).rectangle((np.array(_MARK) * (image.size * 2)).tolist(), colours[label])
+        if marked:
+            ImageDraw.Draw(image).rectangle((np.array(_MARK) * (image.size * 2)).tolist(), colours[label])
         image.save(folder / path, quality=95)
-    return marked
+    return copy
 
 
 def first_reason_is_the_mark(because):
@@ -59,9 +60,10 @@ def found_where_used(target, clean, items):
 def measure(runs):
     yield "Dataset", "Backbone", "Entries that use the mark", "First reason on it, %", "Summary", "Without the mark"
     for run in runs:
-        clean = dataset_of(run)
+        dataset = dataset_of(run)
         with tempfile.TemporaryDirectory() as scratch:
-            marked = marked_copy(clean, Path(scratch, "marked"))
+            marked = copy_of(dataset, Path(scratch, "marked"), marked=True)
+            clean = copy_of(dataset, Path(scratch, "clean"), marked=False)
             request = replace(run.record.request, dataset=str(marked.folder))
             twin = find_run(dgcli.train(request, out=f"{scratch}/run")["run"])
             explanation = dgcli.explain_run(twin, limit=_ENTRIES, cards=_ENTRIES)
@@ -69,4 +71,4 @@ def measure(runs):
             control = dgcli.explain_run(run, limit=10, cards=1, out=f"{scratch}/control")
         on_the_mark = wilson(found) if found else ""
         summaries = (result["reliance"]["summary"] for result in (explanation, control))
-        yield clean.name, run.record.weights["name"], str(len(found)), on_the_mark, *summaries
+        yield dataset.name, run.record.weights["name"], str(len(found)), on_the_mark, *summaries

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -29,6 +30,8 @@ _EXTRA_REGIONS = 3
 _WEAK_DROP_FRACTION = 0.2
 """If no region lowers the margin by this fraction, the extra regions are tried."""
 _MIN_SPACING = 1.5 * RADIUS
+_BLUR = 0.4 * RADIUS
+"""The standard deviation of the Gaussian that spreads a region's surroundings into it."""
 _MAX_THREADS = 16
 
 # A region is a reason if its drop in margin reaches all three.
@@ -69,17 +72,20 @@ class OcclusionTest:
 
     def __call__(self, pixels: Tensor, points: Tensor, predicted: int, runner_up: int) -> list[Occlusion]:
         """Returns a result for each point, followed by those of a few more regions if none mattered much."""
-
-        def margins_of(images: Tensor) -> Tensor:
-            logits = self.logits(images)
-            return logits[:, predicted] - logits[:, runner_up]
-
-        margins = margins_of(torch.cat([pixels[None], _occlude(pixels, points)]))
+        margins_of = partial(self.margins, predicted=predicted, runner_up=runner_up)
+        margins = margins_of(torch.cat([pixels[None], occlude(pixels, points)]))
         # Grad-CAM misses a cue that acts by silencing features, as a dark mark does.
         if margins[1:].min() > (1 - _WEAK_DROP_FRACTION) * margins[0]:
             points = _add_conspicuous_points(points, pixels)
-            margins = torch.cat([margins, margins_of(_occlude(pixels, points[-_EXTRA_REGIONS:]))])
-        return judge(points, float(margins[0]), drops=margins[0] - margins[1:])
+            margins = torch.cat([margins, margins_of(occlude(pixels, points[-_EXTRA_REGIONS:]))])
+        margin = float(margins[0])
+        drops = margin - margins[1:]
+        # Where most discs lower the margin, a flat disc may itself be evidence, as a defect in a solar cell is.
+        if drops.median() >= _MIN_DROP_FRACTION * margin:
+            inpainted = judge(points, margin, drops=margin - margins_of(_inpaint(pixels, points)))
+            if any(occlusion.decisive for occlusion in inpainted):
+                return inpainted
+        return judge(points, margin, drops)
 
     def together(
         self, pixels: Tensor, occlusions: list[Occlusion], predicted: int, runner_up: int
@@ -89,13 +95,17 @@ class OcclusionTest:
         points = torch.tensor([occlusions[index].point for index in ranked])
         for count in range(2, min(_MOST_TOGETHER, len(ranked) // 2) + 1):
             images = [pixels, _occlude_all(pixels, points[:count]), _occlude_all(pixels, points[count : 2 * count])]
-            logits = self.logits(torch.stack(images))
-            margin, without_these, without_others = (logits[:, predicted] - logits[:, runner_up]).tolist()
+            margin, without_these, without_others = self.margins(torch.stack(images), predicted, runner_up).tolist()
             joint = JointOcclusion(ranked[:count], margin - without_these, margin - without_others)
             least = max(_MIN_DROP, _MIN_JOINT_DROP_FRACTION * margin, _MIN_RATIO_TO_OTHERS * joint.drop_elsewhere)
             if joint.drop >= least:
                 return joint
         return None
+
+    def margins(self, pixels: Tensor, predicted: int, runner_up: int) -> Tensor:
+        """Returns the margin in each of N images."""
+        logits = self.logits(pixels)
+        return logits[:, predicted] - logits[:, runner_up]
 
     @torch.no_grad()
     def logits(self, pixels: Tensor) -> Tensor:
@@ -154,17 +164,36 @@ def _add_best_point(points: Tensor, scores: Tensor, spacing: float = _MIN_SPACIN
     return torch.cat([points, CENTRES[scores.masked_fill(too_close, -1).argmax(), None]])
 
 
-def _occlude(pixels: Tensor, points: Tensor) -> Tensor:
+def occlude(pixels: Tensor, points: Tensor) -> Tensor:
     """Returns a copy of an S x S x 3 image for each point, with a soft disc of its mean colour there."""
-    positions = (torch.arange(len(pixels)) + 0.5) / len(pixels)
+    return torch.lerp(pixels.float(), pixels.float().mean((0, 1)), _discs(points, len(pixels))).round().byte()
+
+
+def _inpaint(pixels: Tensor, points: Tensor) -> Tensor:
+    """Returns a copy of an S x S x 3 image for each point, with a soft disc of the surrounding colours there."""
+    size = len(pixels)
+    discs = _discs(points, size)
+    offsets = (torch.arange(size) - torch.arange(size)[:, None]) / size
+    gaussian = torch.exp(-0.5 * (offsets / _BLUR) ** 2)
+
+    def blur(images: Tensor) -> Tensor:
+        return (gaussian @ images.movedim(3, 1) @ gaussian).movedim(1, 3)
+
+    outside = (discs == 0).float()
+    surroundings = blur(pixels * outside) / blur(outside)
+    return torch.lerp(pixels.float(), surroundings, discs).round().byte().contiguous()
+
+
+def _discs(points: Tensor, size: int) -> Tensor:
+    """Returns the opacity of a soft disc around each point: N x size x size x 1."""
+    positions = (torch.arange(size) + 0.5) / size
     distances = torch.hypot(positions - points[:, 0, None, None], positions[:, None] - points[:, 1, None, None])
-    opacity = (0.5 + 4 * (1 - distances / RADIUS)).clamp(0, 1)[..., None]
-    return torch.lerp(pixels.float(), pixels.float().mean((0, 1)), opacity).round().byte()
+    return (0.5 + 4 * (1 - distances / RADIUS)).clamp(0, 1)[..., None]
 
 
 def _occlude_all(pixels: Tensor, points: Tensor) -> Tensor:
     for point in points:
-        pixels = _occlude(pixels, point[None])[0]
+        pixels = occlude(pixels, point[None])[0]
     return pixels
 
 

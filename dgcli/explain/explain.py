@@ -172,6 +172,8 @@ class _ExplainJob:
             say("Reasons are not tested, since this model's answer for one image depends on the others.")
         elif self.training:
             self.reliance = measure_reliance(self.occlusion_test, self.training)
+            if self.reliance is None:
+                say("Shortcuts are not looked for, since the model hardly tells the classes apart in any source.")
         if self.reliance and self.reliance["shortcuts"]:
             warn(self.reliance["summary"])
 

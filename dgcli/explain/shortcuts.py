@@ -8,9 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
+from statistics import fmean
 
 import numpy as np
 import torch
+from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from dgcli.core.progress import progress
@@ -36,6 +38,8 @@ _FEWEST_COUPLES = 6
 _SUSPECTS = 3
 _BATCH_SIZE = 16
 
+_LEAST_AUROC = 0.75
+"""Below it, a source's right answers are largely luck. Any change undoes luck, so every zone would seem to matter."""
 _SHORTCUT_SHARE = 0.3
 _SHORTCUT_SHARE_IN_ONE_SOURCE = 0.4
 
@@ -89,7 +93,7 @@ class _Swapper:
 
 
 def measure_reliance(test: OcclusionTest, training: Subjects) -> Reliance | None:
-    """Returns where the model reads the class, or None if too few training images are classified rightly."""
+    """Returns where the model reads the class, or None if it tells the classes apart in no source."""
     pairs = _draw_pairs(training)
     if pairs is None:
         return None
@@ -161,7 +165,10 @@ def _draw_pairs(training: Subjects) -> _Pairs | None:
     domains = np.array(training.domains)
     is_right = training.predicted.numpy() == labels
     names, sizes = np.unique(domains[is_right], return_counts=True)
-    names = names[np.argsort(-sizes, kind="stable")][:_MOST_SOURCES]
+    largest_first = names[np.argsort(-sizes, kind="stable")]
+    logits = training.logits.numpy()
+    names = [name for name in largest_first if _is_learnt(logits[domains == name], labels[domains == name])]
+    names = names[:_MOST_SOURCES]
     rng = np.random.default_rng(0)
     rows = []
     positions = []
@@ -175,6 +182,15 @@ def _draw_pairs(training: Subjects) -> _Pairs | None:
     if not rows:
         return None
     return _Pairs(training.pixels(np.array(rows)), torch.from_numpy(labels[rows]), domains[rows], np.array(positions))
+
+
+def _is_learnt(logits: np.ndarray, labels: np.ndarray) -> bool:
+    """Returns whether each class's logit, on average, ranks that class's images well above the others."""
+    classes = np.unique(labels)
+    if len(classes) < 2:
+        return False
+    centred = logits - logits.mean(1, keepdims=True)
+    return fmean(roc_auc_score(labels == label, centred[:, label]) for label in classes) >= _LEAST_AUROC
 
 
 def _windows(area: Box, side: float, count: int) -> list[Box]:

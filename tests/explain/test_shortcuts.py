@@ -25,13 +25,14 @@ class Rule(OcclusionTest):
 class Drawn:
     """Training images of two sources. `draw` paints the class, as -1 or 1, into an image."""
 
-    def __init__(self, draw):
+    def __init__(self, draw, rule):
         self.labels = np.arange(40) % 2
-        self.predicted = torch.from_numpy(self.labels)
         self.domains = ["north"] * 20 + ["south"] * 20
         self.images = torch.randint(118, 138, (40, SIDE, SIDE, 3), generator=torch.Generator().manual_seed(0))
         for image, label, source in zip(self.images, self.labels, self.domains, strict=True):
             draw(image, 2 * int(label) - 1, source)
+        self.logits = rule.logits(self.images)
+        self.predicted = self.logits.argmax(1)
 
     def pixels(self, rows):
         return self.images[rows].byte()
@@ -71,7 +72,27 @@ def in_the_background(image, sign, _):
     ],
 )
 def test_the_summary_names_where_the_class_is_read(draw, said):
-    assert said in measure_reliance(Rule(lambda pixels: pixels.mean((1, 2, 3))), Drawn(draw))["summary"]
+    rule = Rule(lambda pixels: pixels.mean((1, 2, 3)))
+    assert said in measure_reliance(rule, Drawn(draw, rule))["summary"]
+
+
+def test_a_model_that_guesses_from_noise_in_a_corner_has_no_shortcut():
+    rule = Rule(lambda pixels: 100 * (pixels[:, :8, :8].mean((1, 2, 3)) + 0.5))
+    assert measure_reliance(rule, Drawn(in_the_middle, rule)) is None
+
+
+def test_a_mark_is_the_reason_where_any_flat_disc_looks_like_a_defect():
+    image = torch.linspace(40, 220, SIDE)[None, :, None].repeat(SIDE, 1, 3).byte()
+    image[8:11, 8:11] = 255
+    points = torch.tensor([[0.2, 0.2], [0.85, 0.8], [0.85, 0.5], [0.15, 0.8], [0.85, 0.2], [0.15, 0.55]])
+
+    def intactness(pixels):
+        has_mark = pixels.amax((1, 2, 3)) > 120
+        has_flat_patch = (pixels.abs() < 4).all(3).sum((1, 2)) > 3 * SIDE
+        return 4.0 + 2 * has_mark - 3 * has_flat_patch
+
+    occlusions = Rule(intactness)(image, points, 1, 0)
+    assert [occlusion.decisive for occlusion in occlusions] == [True] + [False] * 5
 
 
 def test_regions_that_stand_in_for_each_other_are_a_reason_together():

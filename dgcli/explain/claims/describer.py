@@ -139,6 +139,10 @@ class Describer:
     def composer(self) -> Composer:
         return Composer(self.phrases, self.reader.readout, Consensus(self.captions))
 
+    @cached_property
+    def _nouns(self) -> list[str]:
+        return self.phrases.usual_nouns(self.captions)
+
     def read(self, source: PatchReader, subjects: Subjects) -> Sightings:
         """Reads the phrases off every image."""
         batches = []
@@ -190,7 +194,7 @@ class Describer:
             return None
         confidence, modifier = sightings.confidence[row, part].max(0)
         description = self.phrases.modifiers[modifier] if confidence >= _NAMING_CONFIDENCE else ""
-        return self.phrases.grammar.phrase(description, self.phrases.parts[part])
+        return self.phrases.grammar.phrase(description, self._nouns[part])
 
     def write(self, path: Path) -> None:
         """Writes a claims file."""

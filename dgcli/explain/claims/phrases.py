@@ -72,6 +72,13 @@ class Phrases:
                 subject = None
         return cls(grammar, parts, modifiers, subject)
 
+    def usual_nouns(self, images: Sequence[Sequence[Tokens]]) -> list[str]:
+        """Returns the noun that captions use most for each part, which may be a plural, such as `rectrices`."""
+        statements = (each for captions in images for caption in captions for each in self.grammar.statements(caption))
+        uses = Counter(noun for statement in statements for noun in statement.nouns)
+        commonest = {self.grammar.part(noun): noun for noun in sorted(uses, key=uses.__getitem__)}
+        return [commonest.get(part, part) for part in self.parts]
+
     def count_mentions(self, images: Sequence[Sequence[Tokens]]) -> Mentions:
         """Counts the phrases in each image's captions."""
         part_index = {part: index for index, part in enumerate(self.parts)}
