@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 from dgcli.explain.because import distinct_reasons, judge
 from dgcli.explain.claims.grammar import Grammar, tokens_of
 from dgcli.explain.claims.locator import Locator
+from dgcli.explain.claims.phrases import Phrases
 from dgcli.explain.claims.reader import PhraseReader, Readout
 from dgcli.explain.claims.regression import affine, principal_axes, ridge
 from dgcli.explain.patches import Patches
@@ -150,6 +151,12 @@ def test_phrases_are_found_without_a_list_of_nouns_or_colours(pattern, phrases):
     statements = grammar.statements(tokens_of(pattern.format("pink", "blue")))
     described = [statement for statement in statements if statement.modifiers]
     assert [grammar.phrase(one.description, noun) for one in described for noun in one.nouns] == phrases
+
+
+def test_a_part_is_named_as_most_captions_name_it():
+    captions = ["this bird has black rectrices and a red wing"] * 5 + ["this bird has a red rectrice and black wings"]
+    images = [[tokens_of(caption)] for caption in captions]
+    assert {"rectrices", "wing"} <= set(Phrases.fit(images).usual_nouns(images))
 
 
 @pytest.mark.parametrize("outputs", [1, 3])
