@@ -36,17 +36,17 @@ _LOADING_SECONDS_PER_GMAC = 0.8
 _SECOND_LOOK_LEAD = 0.02
 
 
-def screen(board: Scoreboard, rival: Score | None) -> list[Score]:
+def screen(board: Scoreboard, baseline: Score | None) -> list[Score]:
     """Scores frozen backbones on a part of the sample, the cheapest first, for as long as a dearer one is promising.
 
     Args:
-        rival: The best probe on a small network that could be fine-tuned. If there is one, this may try nothing.
+        baseline: The best probe on a small network that could be fine-tuned. If there is one, this may try nothing.
     """
     config = board.config
     if config.backbone != AUTO:
-        if rival and not _is_affordable(board, config.backbone):
+        if baseline and not _is_affordable(board, config.backbone):
             return []
-        count = _screening_images(board, config.backbone) if rival else len(board.sample.rows)
+        count = _screening_images(board, config.backbone) if baseline else len(board.sample.rows)
         return [_score(board, config.backbone, count)]
 
     scores: list[Score] = []
@@ -56,14 +56,14 @@ def screen(board: Scoreboard, rival: Score | None) -> list[Score]:
             continue
         scores.append(score)
         # Where a large web model is behind a small network's patches, the images are unlike the web's.
-        if score.accuracy >= ENOUGH or (rival and board.is_clearly_better(rival, than=score)):
+        if score.accuracy >= ENOUGH or (baseline and board.is_clearly_better(baseline, than=score)):
             return scores
     if len(scores) > 1 and config.augmentation != "rxrx1":
         pair = [scores[0], scores[-1]]
         name = JOIN.join(score.candidate.backbone for score in pair)
         if _is_affordable(board, name):
             scores.append(_score(board, name, min(score.candidate.images for score in pair), is_paid=True))
-    if not scores and not rival:
+    if not scores and not baseline:
         scores = list(filter(None, [_score_first_usable(board, [candidates.FROZEN[-1][-1]])]))
     return scores
 

@@ -26,6 +26,7 @@ from dgcli.data.sampling import steps_per_epoch
 from dgcli.data.transforms import AUGMENTATIONS
 from dgcli.dataset.manifest import Dataset
 from dgcli.dataset.protocols import protocol_of
+from dgcli.models.backbone_names import MNIST, TINY
 
 if TYPE_CHECKING:
     import torch
@@ -243,7 +244,7 @@ def _read_preset(
 def _derived_settings(values: Mapping[str, Any], given: Mapping[str, Any], dataset: Dataset) -> dict[str, Any]:
     """Returns the settings that follow from others, so that the record holds the values that really apply."""
     derived: dict[str, Any] = {}
-    pretrained = values["pretrained"] and values["backbone"] not in ("tiny-cnn", "mnist-cnn")
+    pretrained = values["pretrained"] and values["backbone"] not in (TINY, MNIST)
     derived["pretrained"] = pretrained
     if protocol_of(dataset).has_published_splits:
         derived["split"] = "published"

@@ -14,7 +14,7 @@ from dgcli.data.batching import in_batches
 from dgcli.dataset.splits import joined
 from dgcli.exporting import onnx_graph
 from dgcli.exporting.distil import Student
-from dgcli.exporting.lessons import SITE, SOURCES
+from dgcli.exporting.transfer_set import SITE, SOURCES
 from dgcli.inference.images import GivenImage, Pixels
 from dgcli.inference.metrics import class_scores
 from dgcli.models.confidence import Thresholds
@@ -81,8 +81,8 @@ def smallest_faithful_graph(
 
 
 def _answers(graph: Any, student: Student, thresholds: Thresholds) -> np.ndarray:
-    """Returns a class for each of the lessons' rows that is held out, as it is without an operating point."""
-    dataset = student.lessons.dataset
+    """Returns a class for each of the transfer set's rows that is held out, as it is without an operating point."""
+    dataset = student.transfer_set.dataset
     files = [GivenImage(dataset.image_path(row)) for row in range(len(dataset.samples))]
     pixels = Pixels(files, student.model.preprocessing.uncropped, torch.device("cpu"))
     offsets = thresholds.decide(torch.zeros(1, len(dataset.classes)))
@@ -96,15 +96,15 @@ def _answers(graph: Any, student: Student, thresholds: Thresholds) -> np.ndarray
 
 def _compare(name: str, answers: np.ndarray, student: Student) -> HeldOut:
     rows = student.held_out[name]
-    classes = student.lessons.dataset.classes
+    classes = student.transfer_set.dataset.classes
     ours = answers[rows]
-    theirs = np.asarray(student.lessons.dataset.samples.label)[rows]
+    theirs = np.asarray(student.transfer_set.dataset.samples.label)[rows]
     common = np.flatnonzero(np.bincount(theirs) >= _FEWEST_OF_A_CLASS)
     agreement = float(np.mean(ours == theirs))
     by_class = [np.mean(ours[theirs == label] == label) for label in common] or [agreement]
     part = HeldOut(name=name, images=len(rows), agreement=agreement, balanced_agreement=float(np.mean(by_class)))
     if name == SOURCES:
-        labels = student.lessons.true_labels[rows]
+        labels = student.transfer_set.true_labels[rows]
         part["balanced_accuracy"] = class_scores(labels, ours, classes)["balanced_accuracy"]
         part["run_balanced_accuracy"] = class_scores(labels, theirs, classes)["balanced_accuracy"]
     return part

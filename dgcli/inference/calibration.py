@@ -42,7 +42,7 @@ _OUTLIER_SCORES_KEY = "strangeness"
 """The name of `Calibration.outlier_scores` in the file."""
 
 
-class Usual(NamedTuple):
+class Reference(NamedTuple):
     """One entry for each validation image or, for an adapted model, for each image of its site."""
 
     confidence: Tensor
@@ -118,13 +118,13 @@ class Calibration:
         )
 
     @property
-    def usual(self) -> Usual:
+    def reference(self) -> Reference:
         """How the model behaves on the images that it is meant for."""
         logits = self.site_logits
         if logits is None:
-            return Usual(self.confidence, self.familiarity, self.predicted, self.domains)
+            return Reference(self.confidence, self.familiarity, self.predicted, self.domains)
         sureness = confidence(logits, self.temperature.item())
-        return Usual(sureness, familiarity(logits), logits.argmax(1), torch.zeros(len(logits)))
+        return Reference(sureness, familiarity(logits), logits.argmax(1), torch.zeros(len(logits)))
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return calibrated_probabilities(logits, self.temperature.item())
@@ -216,12 +216,12 @@ def thresholds_of(calibration: Calibration | None, abstain_rate: float | None, m
     temperature = calibration.temperature.item()
     if not rate:
         return Thresholds(temperature, confidence=min_confidence)
-    usual = calibration.usual
-    values = usual.familiarity.numpy()
+    reference = calibration.reference
+    values = reference.familiarity.numpy()
     overall = float(np.quantile(values, rate, method="weibull"))
     by_class = {}
-    if calibration.balanced and usual.predicted is not None:
-        by_class = _thresholds_by_class(values, usual.predicted.numpy(), rate)
+    if calibration.balanced and reference.predicted is not None:
+        by_class = _thresholds_by_class(values, reference.predicted.numpy(), rate)
     return Thresholds(temperature, overall, min_confidence, by_class)
 
 

@@ -61,12 +61,12 @@ def judge_batch(
     """Compares a model's outputs on a batch with those on its validation images, and lists the top outliers."""
     count = len(paths)
     validation_count = len(calibration.correct)
-    usual = calibration.usual
-    enough_images = min(count, len(usual.confidence)) >= _MIN_IMAGES_TO_TEST
+    reference = calibration.reference
+    enough_images = min(count, len(reference.confidence)) >= _MIN_IMAGES_TO_TEST
     signs = []
-    if enough_images and _exceeds_every_source(outlier_scores, calibration.outlier_scores, usual.domains):
+    if enough_images and _exceeds_every_source(outlier_scores, calibration.outlier_scores, reference.domains):
         signs.append("the images lie further from the training images")
-    if enough_images and _exceeds_every_source(-confidence, -usual.confidence, usual.domains):
+    if enough_images and _exceeds_every_source(-confidence, -reference.confidence, reference.domains):
         signs.append("the model is less sure")
 
     notes = []
@@ -80,7 +80,9 @@ def judge_batch(
     if calibration.site_logits is not None:
         notes.append("The model was adapted to a site, whose images take the place of the training images here.")
 
-    moved = _moved_answers(predicted, usual.predicted, len(classes)) if signs and usual.predicted is not None else 0
+    moved = 0.0
+    if signs and reference.predicted is not None:
+        moved = _moved_answers(predicted, reference.predicted, len(classes))
     if moved >= _NOTABLE_MOVE:
         notes.append(
             f"The answers' class shares differ from the usual ones by {moved:.0%}, so the range is wide. Either the "

@@ -1,4 +1,4 @@
-"""The images that a small network learns from and is judged on, each with the answer that the run gives it."""
+"""The transfer set: the images that a small network learns from and is judged on, each with the run's answer."""
 
 import math
 from dataclasses import dataclass, replace
@@ -36,7 +36,7 @@ _LABEL_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
-class Lessons:
+class TransferSet:
     """A dataset whose domains are `SOURCES` and `SITE`, and whose labels are the run's answers.
 
     Attributes:
@@ -59,7 +59,9 @@ class _Part:
     true_labels: np.ndarray
 
 
-def gather_lessons(run: RunFolder, teacher: Model, calibration: Calibration, site_paths: list[Path]) -> Lessons:
+def gather_transfer_set(
+    run: RunFolder, teacher: Model, calibration: Calibration, site_paths: list[Path]
+) -> TransferSet:
     """Collects the training and validation images, and those of the site."""
     site = _find_site(run, site_paths)
     has_site_labels = site is not None and site.is_labelled.any()
@@ -98,7 +100,7 @@ def gather_lessons(run: RunFolder, teacher: Model, calibration: Calibration, sit
         scale=teacher.preprocessing.scale,
         provenance=provenance,
     )
-    return Lessons(dataset, probabilities, np.concatenate([part.true_labels for part in parts]))
+    return TransferSet(dataset, probabilities, np.concatenate([part.true_labels for part in parts]))
 
 
 def _find_site(run: RunFolder, paths: list[Path]) -> Site | None:
