@@ -1,5 +1,6 @@
 """The `dgcli train` command for a request."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from dgcli.algorithms.hparams import Common, fields_of
@@ -34,10 +35,11 @@ def train_command(request: Request) -> str:
     return shell_command(words)
 
 
-def erm_command(record: RunRecord) -> str:
-    """Returns the command line that trains ERM as a run was trained."""
+def erm_command(record: RunRecord, of_method: Collection[str] = ()) -> str:
+    """Returns the command line that trains ERM as a run was, with the settings `of_method` that its method chose."""
     request = record.request
     shared = {*record.settings, *fields_of(Common)}
     overrides = {name: value for name, value in request.overrides.items() if name in shared}
+    overrides |= {name: value for name, value in record.settings.items() if name in of_method}
     dataset = request.dataset or record.dataset["name"]
     return train_command(replace(request, algo="erm", dataset=dataset, preset=record.preset, overrides=overrides))

@@ -97,3 +97,22 @@ def test_a_flag_that_is_erms_default_but_not_a_methods_leaves_erm_as_its_baselin
     write_method([1, 2, 3], "arm", hparams={"batch_size": 32}, overrides={"batch_size": 32})
     write_method(9, "irm", hparams={"batch_size": 16}, overrides={"batch_size": 16})
     assert [label.partition(" ")[0] for label in gaps()] == ["ARM"]
+
+
+def test_a_method_with_its_own_backbone_is_tested_against_its_presets_erm():
+    siglip = "hf:google/siglip2-base-patch16-224"
+    own = {"backbone": siglip, "model_search": False, "frozen": True, "head_init": "class-names", "steps": 1}
+    write_method(0, "erm", preset="auto", settings={"backbone": "auto", "model_search": True, "frozen": None})
+    write_method([1, 2, 3], "zero-shot", preset="auto", settings=own)
+    write_method(9, "zero-shot", preset="auto", settings=own, overrides={"image_size": 112})
+    ((label, gap),) = gaps().items()
+    assert label == f"ZERO-SHOT (backbone={siglip})"
+    assert gap["mean"] == pytest.approx(2)
+
+
+def test_the_suggested_erm_run_has_the_settings_that_the_method_chose_and_is_then_its_baseline():
+    write_method(0, "erm")
+    write_method([4, 5, 6], "arm-bn", settings={"freeze_bn": False})
+    assert "--set freeze_bn=false" in str(dgcli("report", "--json").json["answers"]).lower()
+    write_method(1, "erm", overrides={"freeze_bn": False})
+    assert gaps()["ARM-BN (freeze_bn=false)"]["mean"] == pytest.approx(4)

@@ -67,11 +67,11 @@ def baseline_for(row: Row, rows: Sequence[Row], algorithm: str = "erm") -> Row |
         return None
     for other in _rows_of_same_task(row, rows):
         theirs = other.setup
-        if theirs.algorithm != algorithm or theirs.preset != ours.preset:
+        if theirs.algorithm != algorithm:
             continue
         their_names = other.entries[0].hparams.keys() | theirs.training.keys() | theirs.overrides.keys()
         same_code = theirs.code.items() <= ours.code.items()
-        if same_code and ours.training == theirs.training and _same_overrides(row, other, their_names):
+        if same_code and ours.is_trained_like(theirs) and _same_overrides(row, other, their_names):
             return other
     return None
 
@@ -82,6 +82,8 @@ def _same_overrides(row: Row, other: Row, names: Collection[str]) -> bool:
     def has(row: Row, name: str, value: Any) -> bool:
         if name in row.setup.overrides:
             return row.setup.overrides[name] == value
+        if name in row.setup.set_by_method and name in row.setup.settings:
+            return row.setup.settings[name] == value
         return all(entry.hparams.get(name) == value for entry in row.entries)
 
     stated = row.setup.overrides | other.setup.overrides
@@ -109,9 +111,9 @@ def _plainest_row_of(method: str, row: Row, rows: Sequence[Row]) -> Row | None:
     for peer in peers:
         if peer.setup.algorithm == "erm":  # a fork of DomainBed may give every method more than dgcli does
             common_hparams.update(peer.entries[0].hparams)
-    training = _common_training(row)
     of_method = [peer for peer in peers if peer.setup.algorithm == method]
-    alike = [peer for peer in of_method if _common_training(peer) == training]
+    alike = [peer for peer in of_method if peer.setup.is_trained_like(row.setup)]
+    alike = [peer for peer in alike if _local_weights(peer) == _local_weights(row)]
     alike = [peer for peer in alike if _same_overrides(row, peer, common_hparams)]
     if not alike:
         return None
@@ -123,12 +125,10 @@ def _plainest_row_of(method: str, row: Row, rows: Sequence[Row]) -> Row | None:
     return plainest[0]
 
 
-def _common_training(row: Row) -> tuple[Any, ...]:
-    """Returns what a row shares with the other methods that were trained like it."""
-    setup = row.setup
-    backbone = str(setup.settings.get("backbone", ""))
-    local_weight_digests = [setup.code.get(part) for part in backbone_parts(backbone)]
-    return setup.preset, setup.training, local_weight_digests
+def _local_weights(row: Row) -> list[str]:
+    """Returns the digests of those parts of a row's backbone that are files."""
+    parts = backbone_parts(str(row.setup.settings.get("backbone", "")))
+    return [row.setup.code[part] for part in parts if part in row.setup.code]
 
 
 def difference_map(matrix: Row, baseline: Row) -> list[list[float | None]]:

@@ -173,6 +173,7 @@ def _make_matrix(parts: list[Row]) -> Row:
 
 def label_of(setup: Setup, differs: dict[str, Any], name: str | None = None) -> str:
     """Returns a label such as `ERM` or `ARM (steps=100, transductive)`. A `name` replaces all but the caveats."""
+    differs = {key: value for key, value in differs.items() if key == "backbone" or key not in setup.own_recipe}
     remarks = []
     if differs and not name:
         remarks.append(format_settings(differs))

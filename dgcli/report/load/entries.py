@@ -72,6 +72,8 @@ class Setup:
     """Empty when a run trains on every domain but its target."""
     code: dict[str, str] = field(default_factory=dict)
     """A digest for each method that is not as dgcli ships it."""
+    set_by_method: frozenset[str] = frozenset()
+    """The settings that its methods chose for themselves, as zero-shot does its backbone."""
 
     @property
     def method_label(self) -> str:
@@ -86,6 +88,18 @@ class Setup:
     def training(self) -> dict[str, Any]:
         """The settings that bear on accuracy."""
         return {name: value for name, value in self.settings.items() if name != "refit_generator"}
+
+    @property
+    def own_recipe(self) -> frozenset[str]:
+        """For a method that brings its own backbone, the settings that are a part of the method."""
+        return self.set_by_method if "backbone" in self.set_by_method else frozenset()
+
+    def is_trained_like(self, other: "Setup") -> bool:
+        """Returns whether both have the same preset and settings, apart from a method's own recipe."""
+        names = (self.training.keys() | other.training.keys()) - self.own_recipe - other.own_recipe
+        return self.preset == other.preset and all(
+            self.training.get(name) == other.training.get(name) for name in names
+        )
 
 
 class Step(NamedTuple):

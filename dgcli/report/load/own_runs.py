@@ -1,8 +1,11 @@
 """Reads dgcli's run folders for a report."""
 
 import math
+from functools import cache
 from typing import Any
 
+from dgcli.algorithms import registry
+from dgcli.config import presets
 from dgcli.report.load.entries import METRICS, Data, Entry, Setup, Step, fixed_sources
 from dgcli.runs.folder import RunFolder
 from dgcli.runs.records import RUN_FORMAT, Failure, Result, RunRecord
@@ -83,7 +86,23 @@ def _setup(record: RunRecord, pair: bool) -> Setup:
         saw_target=record.saw_target,
         sources=fixed_sources(data, tuple(record.sources), tuple(record.targets), pair),
         code=record.code,
+        set_by_method=_set_by_methods(record.algorithm, record.preset).difference(record.overrides),
     )
+
+
+@cache
+def _set_by_methods(algorithm: str, preset: str) -> frozenset[str]:
+    """Returns the names that have a value from the methods' defaults, or from the preset's sections for them."""
+    installed = registry.algorithms()
+    sections = presets.extended(preset, None) if preset in presets.presets() else []
+    names: set[str] = set()
+    for method in registry.split(algorithm):
+        names.update(installed[method].defaults if method in installed else ())
+        for section in sections:
+            names.update(section.get("algorithms", {}).get(method, ()))
+    if "model_search" in names:
+        names.add("frozen")  # which the search would have chosen
+    return frozenset(names)
 
 
 def _add_result(entry: Entry, result: Result | Failure) -> None:

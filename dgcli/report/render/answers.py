@@ -39,7 +39,8 @@ def _versus(answer: Answer, best: Row) -> list[str]:
     missing = f"There is no {name} run with the same settings and trial to compare it with."
     run = best.winners[0].run
     if name == "ERM" and run:
-        return [missing, f"Add one with: {erm_command(run.record)}"]
+        command = erm_command(run.record, best.setup.set_by_method - best.setup.own_recipe)
+        return [missing, f"Add one with: {command}"]
     return [missing]
 
 
