@@ -167,15 +167,15 @@ def _draw_pairs(training: Subjects) -> _Pairs | None:
     names, sizes = np.unique(domains[is_right], return_counts=True)
     largest_first = names[np.argsort(-sizes, kind="stable")]
     logits = training.logits.numpy()
-    names = [name for name in largest_first if _is_learnt(logits[domains == name], labels[domains == name])]
-    names = names[:_MOST_SOURCES]
+    learnt = [name for name in largest_first if _is_learnt(logits[domains == name], labels[domains == name])]
+    sources = learnt[:_MOST_SOURCES]
     rng = np.random.default_rng(0)
     rows = []
     positions = []
-    for name in names:
+    for name in sources:
         in_source = np.flatnonzero(is_right & (domains == name))
         classes = np.unique(labels[in_source])
-        couples = max(_FEWEST_COUPLES, _COUPLES // len(names)) if len(classes) > 1 else 0
+        couples = max(_FEWEST_COUPLES, _COUPLES // len(sources)) if len(classes) > 1 else 0
         for position in range(couples):
             rows += [rng.choice(in_source[labels[in_source] == label]) for label in rng.choice(classes, 2, False)]
             positions += [position, position]
