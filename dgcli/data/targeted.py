@@ -129,9 +129,8 @@ def _fractal_noise(size: int, draws: ShardDraws) -> Tensor:
     roughness = draws.uniform(0.5, 1, 1, 1, 1)
     pattern = draws.uniform(-1, 1, 1, 1, 1)
     for octave, side in enumerate(_TEXTURE_GRIDS):
-        pattern = F.interpolate(pattern, side, mode="bilinear") + roughness**octave * draws.uniform(
-            -1, 1, 1, side, side
-        )
+        detail = roughness**octave * draws.uniform(-1, 1, 1, side, side)
+        pattern = F.interpolate(pattern, side, mode="bilinear") + detail
     pattern = F.interpolate(pattern, size, mode="bilinear")
     pattern = pattern - pattern.mean((2, 3), keepdim=True)
     return pattern / pattern.square().mean((2, 3), keepdim=True).sqrt()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from dgcli.auto.budget import DEFAULT_MINUTES
 from dgcli.core.errors import UserError
-from dgcli.core.messages import first_few
+from dgcli.core.messages import counted, first_few
 from dgcli.core.sample_sizes import CALIBRATION_IMAGES
 from dgcli.data.image_cache import cached_image_size
 from dgcli.models.backbone_sizes import backbone_size
@@ -40,7 +40,7 @@ _SEARCH = "Jobs take seconds if the model search chooses frozen features, and mo
 _FEATURES = "It includes computing the frozen features once, which takes no time if they are cached."
 _UNPREPARED = "The features and caches of a dataset that is not prepared yet are left out."
 _NOT_COUNTED = (
-    "Disk is for the kept models, the checkpoints of {running} jobs at once, and whole caches. "
+    "Disk is for the kept models, the checkpoints of {running} at once, and whole caches. "
     "Not counted: downloads, start-up, a method's own networks, --adapt, --explain and any queue."
 )
 
@@ -143,7 +143,7 @@ def estimate(outcome: Outcome, *, gpu: bool, cores: int, at_once: int | None) ->
     if any(max(cache.seconds) for cache in caches.values()):
         basis.append(_FEATURES)
     if basis:
-        basis.append(_NOT_COUNTED.format(running=running))
+        basis.append(_NOT_COUNTED.format(running=counted(running, "job")))
     unknown = {jobs_by_row[row][0].config.backbone: None for row, cost in rows.items() if cost is None}
     if unknown:
         basis.append(f"The size of {first_few(unknown)} is not known. Let one job finish, and ask again.")

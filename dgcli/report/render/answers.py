@@ -49,7 +49,7 @@ def _describe(difference: Difference, baseline: str) -> str:
     if difference.low is not None:
         gap += f", 95% interval {format_signed(difference.low)} to {format_signed(difference.high)}"
     if difference.verdict == "too few trials":
-        return f"One trial cannot tell whether it beats {baseline} ({gap}). Train more with `dgcli sweep --trials 3`."
+        return f"One trial cannot tell whether it beats {baseline} ({gap}). Run the sweep with --trials 3."
     if difference.verdict == "no clear difference":
         corrected = ", after allowing for the number of methods" if (difference.low or 0) > 0 else ""
         return f"It does not clearly beat {baseline} ({gap}, {difference.n} trials){corrected}."
