@@ -127,6 +127,8 @@ def _set_y_scale(axes: Axes, values: list[float]) -> None:
         axes.yaxis.set_major_formatter("{x:g}")  # the usual labels are mathtext, which is off
         axes.yaxis.set_minor_formatter("")
     else:
+        axes.update_datalim([(0, 0)], updatex=False)  # so that the margin above is a share of the whole height
+        axes.autoscale_view()
         axes.set_ylim(0, None)
 
 
