@@ -23,14 +23,22 @@ def linear_probe(target):
     return max(probes, key=lambda probe: probe.score(*validation)).predict(test[0]) == test[1]
 
 
+def row_name(record):
+    """The method, with any hyper-parameters that were set by hand."""
+    return " ".join([record.label, *(f"{k}={v}" for k, v in record.overrides.items() if k in record.hparams)])
+
+
 def measure(runs):
     rows = defaultdict(list)
     for run in runs:
         target = Target(run)
-        rows[run.record.algorithm_label] += target.scores(target.test.predicted.numpy() == target.test.labels)
+        rows[row_name(run.record)] += target.scores(target.test.predicted.numpy() == target.test.labels)
         if run.record.algorithm == "erm" and target.model.extractor:
             rows[PROBE] += target.scores(linear_probe(target))
-    yield "Method", *dict.fromkeys(score.domain for score in rows["ERM"]), "Average", "Against ERM"
-    for label, scores in rows.items():
-        gap = shown(differences(scores, rows["ERM"]), "+.1f") if label != "ERM" else ""
-        yield label, *by_domain(scores), shown(scores), gap
+    domains = dict.fromkeys(score.domain for score in rows["ERM"])
+    yield "Method", *domains, "Average", "Against ERM"
+    for name, scores in rows.items():
+        cells = dict(zip(dict.fromkeys(score.domain for score in scores), by_domain(scores), strict=True))
+        baseline = [score for score in rows["ERM"] if score.domain in cells]
+        gap = shown(differences(scores, baseline), "+.1f") if name != "ERM" else ""
+        yield name, *(cells.get(domain, "") for domain in domains), shown(scores), gap
