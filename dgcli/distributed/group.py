@@ -139,8 +139,8 @@ class _Replicate(torch.autograd.Function):
         return None, *(None if gradient is None else next(totals).view(gradient.shape) for gradient in gradients)
 
 
-_latest_group: deque[Group] = deque(maxlen=1)
-"""Kept past its run. PyTorch 2.6 frees a Gloo group with the GIL held, which deadlocks just after a collective."""
+_latest_groups: deque[Group] = deque(maxlen=8)
+"""Kept past their runs. PyTorch 2.6 frees a Gloo group with the GIL held, which deadlocks soon after a collective."""
 
 
 def _gpu_backend() -> str:
@@ -161,7 +161,7 @@ def joined_group(device: torch.device, **rendezvous: Any) -> Iterator[Group]:
     long_wait_group = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
     device_group = dist.new_group(backend=_gpu_backend()) if device.type == "cuda" else host_group
     group = Group(dist.get_rank(), dist.get_world_size(), device_group, host_group, long_wait_group)
-    _latest_group.append(group)
+    _latest_groups.append(group)
     yield group
     if not was_initialized:  # not after an error: NCCL would wait for work that a dead rank will never join
         dist.destroy_process_group()

@@ -1,6 +1,7 @@
 import shlex
 import sys
 import tomllib
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -48,4 +49,7 @@ def test_a_file_whose_reader_is_missing_gives_the_command_too(extra, file, conte
     dgcli("prepare", "folder", "--from", "photos")
     Path(file).write_bytes(content)
     message = dgcli("prepare", "folder", "--from", file if extra == "parquet" else "photos", status=2).err
-    assert f"pip install {EXTRAS[extra][0]}" in message
+    installer = (
+        [sys.executable, "-m", "pip", "install"] if find_spec("pip") else ["uv", "pip", "install", "-p", sys.executable]
+    )
+    assert shlex.join([*installer, *EXTRAS[extra]]) in message

@@ -177,8 +177,7 @@ def _load_checkpoint(config: Any, file: Path, prefix: str | None) -> Any:
 
     transformers renames keys as it loads, so the network is found by its number of tensors, and checked afterwards.
     """
-    with torch.device("meta"):
-        empty_model = transformers.AutoModel.from_config(config)
+    empty_model = _empty_model(config)
     needed = sum(not _is_optional(key) for key, _ in empty_model.named_parameters())
 
     def describe_missing(weights: Weights) -> str | None:
@@ -195,8 +194,15 @@ def _check_local_size(name: str, config: Any) -> None:
     """Refuses a config far larger than the weights beside it. transformers would make up all that they lack."""
     stored_bytes = sum(file.stat().st_size for file in local_weight_files(name))
     if stored_bytes:
-        with SizeGuard(tensors=_USUAL_TENSORS, numbers=stored_bytes), torch.device("meta"):
-            transformers.AutoModel.from_config(config)
+        with SizeGuard(tensors=_USUAL_TENSORS, numbers=stored_bytes):
+            _empty_model(config)
+
+
+def _empty_model(config: Any) -> Any:
+    """Builds the model's layers without memory for their weights."""
+    transformers.MODEL_MAPPING.keys()  # imports every model's config, and so timm, which fails on the meta device
+    with torch.device("meta"):
+        return transformers.AutoModel.from_config(config)
 
 
 def _is_optional(key: str) -> bool:
