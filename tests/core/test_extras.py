@@ -1,7 +1,6 @@
 import shlex
 import sys
 import tomllib
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,14 @@ from dgcli.core.extras import EXTRAS
 from tests.support.cli import dgcli
 from tests.support.needs import ROOT
 from tests.support.toy import toy_folder
+
+
+@pytest.fixture
+def with_pip(monkeypatch):
+    """An environment that uv made has no pip."""
+    Path("site/pip").mkdir(parents=True)
+    Path("site/pip/__init__.py").touch()
+    monkeypatch.syspath_prepend("site")
 
 
 def test_the_extras_are_those_that_the_package_declares():
@@ -27,10 +34,7 @@ def test_the_extras_are_those_that_the_package_declares():
         (["train", "--log", "wandb"], ["wandb"], ["uv", "pip", "install", "-p", sys.executable]),
     ],
 )
-def test_a_missing_extra_gives_the_command_that_installs_it(words, absent, installer, monkeypatch):
-    Path("site/pip").mkdir(parents=True)
-    Path("site/pip/__init__.py").touch()
-    monkeypatch.syspath_prepend("site")
+def test_a_missing_extra_gives_the_command_that_installs_it(words, absent, installer, with_pip, monkeypatch):
     hidden = [*absent, "pip"] if "uv" in installer else absent
     for name in hidden:
         monkeypatch.setitem(sys.modules, name, None)
@@ -43,13 +47,10 @@ def test_a_missing_extra_gives_the_command_that_installs_it(words, absent, insta
     ("extra", "file", "content"),
     [("heic", "photos/dark/red/phone.heic", b"\0\0\0\x18ftypheic" + bytes(40)), ("parquet", "labels.parquet", b"PAR1")],
 )
-def test_a_file_whose_reader_is_missing_gives_the_command_too(extra, file, content, monkeypatch):
+def test_a_file_whose_reader_is_missing_gives_the_command_too(extra, file, content, with_pip, monkeypatch):
     toy_folder(Path("photos"), per_class=1, domains=2)
     monkeypatch.setitem(sys.modules, *EXTRAS[extra], None)
     dgcli("prepare", "folder", "--from", "photos")
     Path(file).write_bytes(content)
     message = dgcli("prepare", "folder", "--from", file if extra == "parquet" else "photos", status=2).err
-    installer = (
-        [sys.executable, "-m", "pip", "install"] if find_spec("pip") else ["uv", "pip", "install", "-p", sys.executable]
-    )
-    assert shlex.join([*installer, *EXTRAS[extra]]) in message
+    assert shlex.join([sys.executable, "-m", "pip", "install", *EXTRAS[extra]]) in message
