@@ -35,10 +35,10 @@ def measure(runs):
         rows[row_name(run.record)] += target.scores(target.test.predicted.numpy() == target.test.labels)
         if run.record.algorithm == "erm" and target.model.extractor:
             rows[PROBE] += target.scores(linear_probe(target))
-    domains = dict.fromkeys(score.domain for score in rows["ERM"])
+    domains = list(by_domain(rows["ERM"]))
     yield "Method", *domains, "Average", "Against ERM"
     for name, scores in rows.items():
-        cells = dict(zip(dict.fromkeys(score.domain for score in scores), by_domain(scores), strict=True))
+        cells = by_domain(scores)
         baseline = [score for score in rows["ERM"] if score.domain in cells]
         gap = shown(differences(scores, baseline), "+.1f") if name != "ERM" else ""
         yield name, *(cells.get(domain, "") for domain in domains), shown(scores), gap

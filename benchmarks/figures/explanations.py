@@ -159,7 +159,7 @@ def measure(runs):
     yield "", *dict.fromkeys(score.domain for score in rows["CIDEr-D"]), "Mean", "n"
     for name, scores in rows.items():
         form, scale = (".2f", 1) if name.startswith("Drop") else (".1f", 100)
-        yield name, *by_domain(scores, form, scale), shown(scores, form, scale), f"{len(scores):,}"
+        yield name, *by_domain(scores, form, scale).values(), shown(scores, form, scale), f"{len(scores):,}"
     for baseline in ("class baseline", "swapped"):
         gaps = differences(rows["CIDEr-D"], rows[f"CIDEr-D: {baseline}"])
-        yield f"CIDEr-D over {baseline}", *by_domain(gaps, "+.1f"), shown(gaps, "+.1f"), f"{len(gaps):,}"
+        yield f"CIDEr-D over {baseline}", *by_domain(gaps, "+.1f").values(), shown(gaps, "+.1f"), f"{len(gaps):,}"

@@ -45,5 +45,6 @@ def wilson(found):
 
 
 def by_domain(scores, form=".1f", scale=100):
+    """Each domain's mean as text, by its name."""
     domains = dict.fromkeys(score.domain for score in scores)
-    return [format(scale * np.mean([s.value for s in scores if s.domain == domain]), form) for domain in domains]
+    return {name: format(scale * np.mean([s.value for s in scores if s.domain == name]), form) for name in domains}
