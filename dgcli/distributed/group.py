@@ -1,6 +1,5 @@
 """The ranks that share one run, and the collective operations between them."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,7 +25,7 @@ class LostRank(DgcliError):
     """Another rank has stopped or cannot be reached."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Group:
     """The ranks of a run, as one of them sees it. `Group()` is a process on its own.
 
@@ -139,10 +138,6 @@ class _Replicate(torch.autograd.Function):
         return None, *(None if gradient is None else next(totals).view(gradient.shape) for gradient in gradients)
 
 
-_latest_groups: deque[Group] = deque(maxlen=8)
-"""Kept past their runs. PyTorch 2.6 frees a Gloo group with the GIL held, which deadlocks soon after a collective."""
-
-
 def _gpu_backend() -> str:
     if dist.is_nccl_available():
         return "nccl"
@@ -157,11 +152,29 @@ def joined_group(device: torch.device, **rendezvous: Any) -> Iterator[Group]:
     was_initialized = dist.is_initialized()
     if not was_initialized:
         dist.init_process_group("gloo", **rendezvous)
-    host_group = dist.new_group(backend="gloo")
-    long_wait_group = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
-    device_group = dist.new_group(backend=_gpu_backend()) if device.type == "cuda" else host_group
-    group = Group(dist.get_rank(), dist.get_world_size(), device_group, host_group, long_wait_group)
-    _latest_groups.append(group)
-    yield group
+    group = Group(dist.get_rank(), dist.get_world_size())
+    group.host_group = dist.new_group(backend="gloo")
+    group.long_wait_group = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
+    group.device_group = dist.new_group(backend=_gpu_backend()) if device.type == "cuda" else group.host_group
+    try:
+        yield group
+    finally:
+        _end_gloo_threads(group)
     if not was_initialized:  # not after an error: NCCL would wait for work that a dead rank will never join
         dist.destroy_process_group()
+
+
+def _end_gloo_threads(group: Group) -> None:
+    """Frees the group's Gloo backends, which waits for their threads to end.
+
+    Such a thread takes the GIL to free a collective's tensors, some time after the collective has returned. If the
+    interpreter is exiting by then, the process aborts.
+    """
+    backends = []
+    for member in {group.host_group, group.long_wait_group, group.device_group}:
+        if dist.get_backend(member) == "gloo":
+            backends.append(member._get_backend(torch.device("cpu")))
+            dist.destroy_process_group(member)
+    group.host_group = group.long_wait_group = group.device_group = member = None
+    # The backends go last. PyTorch 2.6 frees them without the GIL, but a process group with it, and would deadlock.
+    backends.clear()

@@ -35,20 +35,28 @@ class Mine(Penalty):
         return {"size": Loss(out.features.abs().mean(), 0.1)}
 """
 LEAVES_GROUP_AFTER_GROUP = """
+import contextlib
+
+import psutil
 import torch
 
 from dgcli.distributed.group import joined_group
 
 
-def last_message(number):
-    with joined_group(torch.device("cpu"), store=torch.distributed.HashStore(), rank=0, world_size=1) as group:
+def left_group(is_stopped):
+    joining = joined_group(torch.device("cpu"), store=torch.distributed.HashStore(), rank=0, world_size=1)
+    with contextlib.suppress(KeyboardInterrupt), joining as group:
         # A group of one rank skips its collectives, so torch's is called here.
-        messages = [number]
-        torch.distributed.broadcast_object_list(messages, 0, group.long_wait_group)
-        return messages[0]
+        torch.distributed.broadcast_object_list(["last"], 0, group.long_wait_group)
+        if is_stopped:
+            raise KeyboardInterrupt
+    return group
 
 
-print(sum(map(last_message, range(300))))  # about one in a hundred meets the race
+threads = psutil.Process().num_threads()
+# About one in a hundred would meet PyTorch 2.6's deadlock.
+kept = [left_group(is_stopped=number >= 250) for number in range(300)]
+print((psutil.Process().num_threads() - threads) / len(kept))
 """
 
 
@@ -102,9 +110,10 @@ def test_ctrl_c_saves_and_the_run_resumes_under_torchrun():
 
 
 @pytest.mark.slow
-def test_leaving_a_group_just_after_its_last_message_does_not_hang():
+def test_leaving_a_group_just_after_its_last_message_ends_its_threads():
     done = subprocess.run([sys.executable, "-c", LEAVES_GROUP_AFTER_GROUP], capture_output=True, text=True, timeout=90)
-    assert done.stdout == "44850\n", done.stderr
+    assert done.returncode == 0, done.stderr
+    assert float(done.stdout) < 0.1  # threads left by each group, which starts six
 
 
 @pytest.mark.skipif(not KILLS, reason="set DGCLI_TEST_KILLS to the number of kills")
