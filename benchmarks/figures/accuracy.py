@@ -1,4 +1,4 @@
-"""Each method's accuracy on unseen domains, beside logistic regression on the same frozen features."""
+"""Each method's accuracy on unseen domains, beside each variant of ERM and, if frozen, logistic regression."""
 
 from collections import defaultdict
 
@@ -28,6 +28,12 @@ def row_name(record):
     return " ".join([record.label, *(f"{k}={v}" for k, v in record.overrides.items() if k in record.hparams)])
 
 
+def gap(scores, baseline):
+    """The paired difference, on the domains that `scores` has."""
+    domains = by_domain(scores)
+    return shown(differences(scores, [score for score in baseline if score.domain in domains]), "+.1f")
+
+
 def measure(runs):
     rows = defaultdict(list)
     for run in runs:
@@ -36,9 +42,9 @@ def measure(runs):
         if run.record.algorithm == "erm" and target.model.extractor:
             rows[PROBE] += target.scores(linear_probe(target))
     domains = list(by_domain(rows["ERM"]))
-    yield "Method", *domains, "Average", "Against ERM"
+    baselines = [name for name in rows if name.split()[0] == "ERM"]
+    yield "Method", *domains, "Average", *(f"Against {name}" for name in baselines)
     for name, scores in rows.items():
         cells = by_domain(scores)
-        baseline = [score for score in rows["ERM"] if score.domain in cells]
-        gap = shown(differences(scores, baseline), "+.1f") if name != "ERM" else ""
-        yield name, *(cells.get(domain, "") for domain in domains), shown(scores), gap
+        gaps = ["" if name == other else gap(scores, rows[other]) for other in baselines]
+        yield name, *(cells.get(domain, "") for domain in domains), shown(scores), *gaps

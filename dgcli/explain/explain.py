@@ -245,7 +245,13 @@ class _ExplainJob:
             return UNSCORED
         say("Scoring the sentences")
         labels = np.asarray(dataset.samples.label)
-        return quality.measure(sentences, references, labels[indices].tolist(), predicted, corpus, labels)
+        measured = quality.measure(sentences, references, labels[indices].tolist(), predicted, corpus, labels)
+        if self.narrator.as_in_gvrt and not quality.beats_constant(measured):
+            warn(
+                "GVRT's generator does no better than one constant sentence. It learns to write much later than the "
+                "classifier learns its classes. Train for more steps, or use --sentences claims."
+            )
+        return measured
 
     def _draw_plots(self, folder: Path, subjects: Subjects) -> dict[str, Path]:
         """Draws the plots that there is data for, and returns each one's PNG file by its caption."""

@@ -67,6 +67,13 @@ def measure(
     }
 
 
+def beats_constant(quality: Quality) -> bool:
+    """Returns whether the sentences have a higher CIDEr-D than the commonest training caption."""
+    scores, constant = quality["scores"], quality["constant_baseline"]
+    assert scores and constant
+    return (scores["CIDEr-D"] or 0) > (constant["CIDEr-D"] or 0)
+
+
 def filter_references(captions: Sequence[str]) -> list[str]:
     """Lower-cases captions, and drops the short ones as GVRT's authors do, unless that would leave none."""
     long_enough = [caption for caption in captions if len(caption.split()) >= _MIN_REFERENCE_WORDS]

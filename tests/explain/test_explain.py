@@ -91,6 +91,15 @@ def test_gvrts_own_generator_is_used_and_class_texts_are_not_scored():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("steps", "can_write"), [(3, False), (120, True)])
+def test_a_generator_that_has_not_learnt_to_write_is_pointed_out(steps, can_write, monkeypatch):
+    without_java(monkeypatch)
+    toy_dataset(captions=True)
+    train("--algo", "gvrt", "--set", "refit_generator=false", "--set", "reward_weight=0", steps=steps)
+    assert ("no better than one constant sentence" not in dgcli("explain", "--cards", 1).err) == can_write
+
+
+@pytest.mark.slow
 def test_the_gallery_works_offline_filters_and_keeps_names_as_text():
     for domain in toy_folder(Path("images")).iterdir():
         (domain / "red").rename(domain / ODD_NAME)
