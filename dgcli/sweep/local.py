@@ -171,7 +171,7 @@ class _Pool:
         if isinstance(message, Tried):
             self._record_attempt(task, seat.slot.device, message.unrecorded_failure)
         elif message == BUSY:
-            self.status.note(task, "waiting for the other process that runs it")
+            self.status.note(task, "put off until later, since another process was running it")
             self.dispatcher.put_back(task, _BUSY_RETRY_SECONDS)
         elif message == RETIRED:
             seat.kill_worker()  # it has nothing to save, and a failed GPU can hang its exit
