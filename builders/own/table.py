@@ -4,7 +4,6 @@ import os
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,27 +12,14 @@ from builders.options import Options
 from builders.own.discover import columns_from_names
 from builders.own.embedded import unpack_images
 from builders.own.locate import Locator
+from builders.own.rows import Row, locations, read_rows
+from builders.own.spellings import handle_missing_values, merge_spellings
 from dgcli.core.errors import UserError
 from dgcli.core.log import say, warn
 from dgcli.core.messages import counted, first_few
-from dgcli.core.progress import progress
-from dgcli.core.shell import quote
-from dgcli.dataset.captions import clean_captions
-from dgcli.dataset.labels import (
-    MISSING,
-    ONLY_DOMAIN,
-    check_class_limit,
-    composed,
-    domain_and_split,
-    normalized,
-    placeholder_classes,
-    split_named,
-    tidy,
-    unify,
-    whole_number,
-)
+from dgcli.dataset.labels import ONLY_DOMAIN, check_class_limit, composed, domain_and_split, unify, whole_number
 from dgcli.dataset.manifest import Samples
-from dgcli.dataset.tables import Table, TableRow
+from dgcli.dataset.tables import Table
 
 
 class LabelledImages(NamedTuple):
@@ -49,36 +35,14 @@ class LabelledImages(NamedTuple):
     """The files that may give captions to images whose labels came from folders."""
 
 
-@dataclass(slots=True)
-class _Row:
-    """One row of a table. A value that it lacks is an empty string."""
-
-    table: Table
-    number: int
-    file: str
-    label: str
-    domain: str
-    split: str
-    group: str
-    captions: list[str]
-
-    @property
-    def location(self) -> str:
-        return self.table.where(self.number)
-
-    def folder_name(self, levels_up: int = 1) -> str:
-        """Returns the name of the image's folder, or of one above it. It is empty if the path is too short."""
-        return tidy(f"//{self.file}".rsplit("/", levels_up + 1)[1])
-
-
 def read_tables(tables: list[Table], locator: Locator, options: Options, folder: Path) -> LabelledImages:
     """Reads the tables as one dataset, in the order that the same images would have in folders.
 
     `folder` is the dataset's own folder, into which the images inside a Parquet file are unpacked.
     """
-    rows: list[_Row] = []
+    rows: list[Row] = []
     for table, defaults in zip(tables, columns_from_names(tables), strict=True):
-        table_rows = _read_rows(table, defaults, options.skip_bad)
+        table_rows = read_rows(table, defaults, options.skip_bad)
         _locate_files(table, table_rows, locator, folder)
         rows += table_rows
     locator.report_unlisted({row.file for row in rows})
@@ -86,14 +50,12 @@ def read_tables(tables: list[Table], locator: Locator, options: Options, folder:
     if not any(table.has_header for table in tables) and _labels_number_the_folders(rows):
         _name_after_folders(rows)
     literal = options.reading.literal
-    rows = _handle_missing_values(rows, literal)
+    rows = handle_missing_values(rows, literal)
     if not rows and tables[0].tool:
         raise UserError(f"{tables[0].sheet} labels no image. Export it again, in a format that keeps the images' tags.")
     if not rows:
         raise UserError(f"No row of {tables[0].sheet} has a label. Check the column, or name another with --columns.")
-    for column in ("label", "group"):
-        _merge_number_spellings(rows, column, literal)
-    _merge_typing_slips(rows, literal)
+    merge_spellings(rows, literal)
     _check_same_columns(rows)
     if len(tables) > 1:
         rows = _drop_repeated_test_lists(rows)
@@ -105,57 +67,7 @@ def read_tables(tables: list[Table], locator: Locator, options: Options, folder:
     return _index_images(images, tables[0].sheet.path)
 
 
-def _read_rows(table: Table, defaults: dict[str, str], skip_bad: bool) -> list[_Row]:
-    if table.tool:
-        say(f"Reading {table.sheet} in the {table.tool} format")
-    if table.ignored:
-        say(f"Not using the columns {first_few(table.ignored, 10)} of {table.sheet}; --columns can give them a role")
-    rows = []
-    with progress("Reading the table", None) as meter:
-        for table_row in table.rows:
-            row = _parse_row(table_row, table, defaults, skip_bad)
-            rows.append(row)
-            rows += [replace(row, label=tidy(label), captions=[]) for label in table_row.other_labels]
-            meter.advance()
-    if not rows:
-        raise UserError(f"{table.sheet} has a header but no rows. Add one row for each image.")
-    labels = {row.label for row in rows} - MISSING
-    check_class_limit(len(set(map(normalized, labels))), table.sheet)
-    return rows
-
-
-def _parse_row(row: TableRow, table: Table, defaults: dict[str, str], skip_bad: bool) -> _Row:
-    """Checks and tidies a row's cells. `defaults` has the domain and the split for a table without those columns."""
-    where = table.where(row.number)
-    cells = defaults | row.cells
-    split = split_named(cells["split"]) if cells["split"] else ""
-    for column in ("path", "domain", "split"):
-        if column in table.columns and not cells.get(column):
-            raise UserError(f"{where}, has no {column}. Fill it in, or remove the row.")
-    needs_label = "label" in table.columns and not skip_bad and split != "test"
-    if needs_label and not cells.get("label"):
-        raise UserError(f"{where}, has no label. Fill it in, remove the row, or add --skip-bad.")
-    if "\0" in cells["path"]:
-        raise UserError(f"{where}: {cells['path']!r} cannot be a path.")
-    if split is None:
-        raise UserError(
-            f"{where}: the split {cells['split']!r} is none of train, validation and test. Use one of them, or "
-            "ignore the column with --columns split=."
-        )
-    # Interning saves memory, since many rows share each name.
-    return _Row(
-        table=table,
-        number=row.number,
-        file=cells["path"],
-        label=sys.intern(tidy(cells.get("label", ""))),
-        domain=sys.intern(tidy(cells["domain"])),
-        split=split,
-        group=sys.intern(tidy(cells.get("group", ""))),
-        captions=clean_captions(row.captions, f"{where},"),
-    )
-
-
-def _locate_files(table: Table, rows: list[_Row], locator: Locator, folder: Path) -> None:
+def _locate_files(table: Table, rows: list[Row], locator: Locator, folder: Path) -> None:
     """Replaces each row's `file` with the absolute path of its image."""
     path = table.sheet.path
     embedded = unpack_images(path, folder) if path.suffix.lower() == ".parquet" else {}
@@ -172,7 +84,7 @@ def _locate_files(table: Table, rows: list[_Row], locator: Locator, folder: Path
             raise UserError(f"{row.location}: {error}") from None
 
 
-def _labels_number_the_folders(rows: list[_Row]) -> bool:
+def _labels_number_the_folders(rows: list[Row]) -> bool:
     """Returns whether the labels are absent, or are numbers that match the images' folders one to one in each table."""
     if any(row.label and not whole_number(row.label).isdigit() for row in rows):
         return False
@@ -182,7 +94,7 @@ def _labels_number_the_folders(rows: list[_Row]) -> bool:
     return len(pairings) == len(labels) == len(folders)
 
 
-def _name_after_folders(rows: list[_Row]) -> None:
+def _name_after_folders(rows: list[Row]) -> None:
     """Takes the classes' names, and often the domains, from the paths. Published lists only number the classes."""
     say("Naming the classes after the folders of their images")
     class_folders = {(row.folder_name(levels_up=2), row.folder_name()) for row in rows}
@@ -196,99 +108,7 @@ def _name_after_folders(rows: list[_Row]) -> None:
             row.domain = sys.intern(row.folder_name(levels_up=2))
 
 
-def _handle_missing_values(rows: list[_Row], literal: set[str]) -> list[_Row]:
-    """Drops the rows whose label is blank or a word like `NA`, and blanks such groups.
-
-    Such a word is a real name if --literal says so. It is also a real class if its images lie in a folder of that name.
-    """
-    real_classes = {row.label for row in rows if row.label in MISSING and row.label == row.folder_name()}
-    placeholders = placeholder_classes({row.label for row in rows} - MISSING - {""})
-    missing = (MISSING | placeholders) - literal - real_classes
-    unlabelled = [row for row in rows if not row.label or row.label in missing]
-    if unlabelled:
-        words = sorted({row.label for row in unlabelled} - {""})
-        hint = _literal_hint(words[0]) if words else ""
-        warn(
-            f"Left out {counted(len(unlabelled), 'image')} whose label is missing ({first_few(words) or 'blank'}), "
-            f"the first in {unlabelled[0].location}. {hint}"
-        )
-    _normalize_groups(rows, literal)
-    suspect_domains = {row.domain for row in rows} & missing
-    if suspect_domains:
-        warn(
-            f"Taking {first_few(suspect_domains)} as the name of a domain. If it is a missing value, remove those rows."
-        )
-    return [row for row in rows if row.label and row.label not in missing]
-
-
-def _normalize_groups(rows: list[_Row], literal: set[str]) -> None:
-    """Blanks the groups that are missing values, and folds the case of the others."""
-    missing = (MISSING | {"None"}) - literal
-    ungrouped = Counter(row.group for row in rows if row.group in missing)
-    if ungrouped:
-        warn(
-            f"The group of {counted(ungrouped.total(), 'image')} is missing ({first_few(ungrouped)}), so each stands "
-            f"alone. {_literal_hint(min(ungrouped))}"
-        )
-    for row in rows:
-        row.group = "" if row.group in missing else row.group.casefold()
-
-
-def _literal_hint(word: str) -> str:
-    return f"If that is a real name, add --literal {quote(word)}."
-
-
-def _merge_number_spellings(rows: list[_Row], column: str, literal: set[str]) -> None:
-    """Merges `1`, `1.0` and `01` in a column, unless --literal names one of them or several have their own folders."""
-    values = {getattr(row, column) for row in rows}
-    spellings_by_number: dict[str, list[str]] = defaultdict(list)
-    for value in sorted(values, key=lambda value: (len(value), value)):
-        spellings_by_number[whole_number(value)].append(value)
-    merges = [names for names in spellings_by_number.values() if len(names) > 1 and literal.isdisjoint(names)]
-    if not merges:
-        return
-    folder_names = {row.folder_name() for row in rows if getattr(row, column) == row.folder_name()}
-    merges = [names for names in merges if len(folder_names.intersection(names)) < 2]
-    if not merges:
-        return
-    say(
-        f"Taking these as one {column} each: {first_few([' / '.join(names) for names in merges])}. "
-        f"If they differ, add --literal {quote(merges[0][1])}."
-    )
-    replacements: dict[str, str] = {}
-    for names in merges:
-        chosen = min(folder_names.intersection(names), default=names[0])  # the folder's spelling, or the shortest
-        replacements.update(dict.fromkeys(names, chosen))
-    for row in rows:
-        value = getattr(row, column)
-        setattr(row, column, replacements.get(value, value))
-
-
-def _merge_typing_slips(rows: list[_Row], literal: set[str]) -> None:
-    """Merges labels like `cat`, `Cat` and `cat.` within a domain into the commonest.
-
-    They stay apart if --literal names one, if several have their own folders, or if they are as short as `Aa` and `AA`.
-    """
-    counts = Counter((row.domain, row.label) for row in rows)
-    spellings: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for domain, label in sorted(counts, key=lambda pair: (-counts[pair], len(pair[1]), pair)):
-        spellings[domain, normalized(label)].append(label)
-    folder_names = {row.label for row in rows if row.label == row.folder_name()}
-    replacements = {}
-    merges = {}
-    for (domain, name), labels in sorted(spellings.items()):
-        are_distinct = len(name) <= 2 or literal.intersection(labels) or len(folder_names.intersection(labels)) > 1
-        if len(labels) > 1 and not are_distinct:
-            replacements.update({(domain, label): labels[0] for label in labels})
-            merges[" / ".join(labels)] = labels[1]
-    if merges:
-        example = quote(next(iter(merges.values())))
-        say(f"Taking these as one label each: {first_few(merges)}. If they differ, add --literal {example}.")
-        for row in rows:
-            row.label = replacements.get((row.domain, row.label), row.label)
-
-
-def _check_same_columns(rows: list[_Row]) -> None:
+def _check_same_columns(rows: list[Row]) -> None:
     """Refuses tables of which only some give a domain, or only some a split."""
     for column in ("domain", "split"):
         sheet_by_presence = {bool(getattr(row, column)): row.table.sheet for row in rows}
@@ -299,7 +119,7 @@ def _check_same_columns(rows: list[_Row]) -> None:
             )
 
 
-def _drop_repeated_test_lists(rows: list[_Row]) -> list[_Row]:
+def _drop_repeated_test_lists(rows: list[Row]) -> list[Row]:
     """Drops a domain's test rows if they repeat all its other rows.
 
     PACS is published this way: a domain's test list is what to score when that domain is the target.
@@ -315,7 +135,7 @@ def _drop_repeated_test_lists(rows: list[_Row]) -> list[_Row]:
     return [row for row in rows if row.split != "test" or row.domain not in repeated]
 
 
-def _drop_images_with_several_labels(rows: list[_Row]) -> list[_Row]:
+def _drop_images_with_several_labels(rows: list[Row]) -> list[Row]:
     label_counts = Counter(file for file, _ in {(row.file, row.label) for row in rows})
     dropped = sorted(file for file, count in label_counts.items() if count > 1)
     if len(dropped) == len(label_counts):
@@ -325,9 +145,9 @@ def _drop_images_with_several_labels(rows: list[_Row]) -> list[_Row]:
     return [row for row in rows if label_counts[row.file] == 1]
 
 
-def _merge_rows_of_one_image(rows: list[_Row]) -> list[_Row]:
+def _merge_rows_of_one_image(rows: list[Row]) -> list[Row]:
     """Returns one row for each image. A table may have several, one for each caption, if they agree otherwise."""
-    images: dict[str, _Row] = {}
+    images: dict[str, Row] = {}
     for row in rows:
         row.domain = row.domain or ONLY_DOMAIN
         first = images.setdefault(row.file, row)
@@ -339,36 +159,26 @@ def _merge_rows_of_one_image(rows: list[_Row]) -> list[_Row]:
             if value != first_value:
                 remedy = "Keep one, or add --skip-bad to leave such images out." if column == "label" else "Keep one."
                 raise UserError(
-                    f"{_locations(first, row)}: {row.file} has the {column}s {first_value!r} and {value!r}. {remedy}"
+                    f"{locations(first, row)}: {row.file} has the {column}s {first_value!r} and {value!r}. {remedy}"
                 )
         first.captions += row.captions
     return list(images.values())
 
 
-def _check_groups_stay_in_one_split(images: list[_Row]) -> None:
-    first_of_group: dict[str, _Row] = {}
+def _check_groups_stay_in_one_split(images: list[Row]) -> None:
+    first_of_group: dict[str, Row] = {}
     for image in images:
         if not image.group:
             continue
         first = first_of_group.setdefault(image.group, image)
         if first.split != image.split:
             raise UserError(
-                f"{_locations(first, image)}, put the group {image.group!r} in both {first.split} "
+                f"{locations(first, image)}, put the group {image.group!r} in both {first.split} "
                 f"and {image.split}, which would leak. Give a group one split, or remove the split column."
             )
 
 
-def _locations(first: _Row, second: _Row) -> str:
-    """Names two rows in a message, as in `labels.csv, lines 2 and 3`."""
-    if first.table is not second.table:
-        return f"{first.location} and {second.location}"
-    if first.number == second.number:
-        return first.location
-    table_and_unit = first.location.removesuffix(f" {first.number}")
-    return f"{table_and_unit}s {first.number} and {second.number}"
-
-
-def _index_images(images: list[_Row], table: Path) -> LabelledImages:
+def _index_images(images: list[Row], table: Path) -> LabelledImages:
     """Numbers the domains, classes and groups, and sorts the images by domain, class, split and path."""
     domain_of = unify(((image.domain, image.domain) for image in images), "domain")
     class_of = unify(((domain_of[image.domain], image.label) for image in images), "class")
@@ -376,7 +186,7 @@ def _index_images(images: list[_Row], table: Path) -> LabelledImages:
     classes, class_index = number_names(class_of)
     check_class_limit(len(classes), table)
 
-    def sort_key(image: _Row) -> tuple[int, int, str, str, str]:
+    def sort_key(image: Row) -> tuple[int, int, str, str, str]:
         folder, _, name = image.file.rpartition("/")
         folder = sys.intern(composed(folder))
         return domain_index[image.domain], class_index[image.label], image.split, folder, composed(name)
@@ -394,7 +204,7 @@ def _index_images(images: list[_Row], table: Path) -> LabelledImages:
     return LabelledImages(Path(root), Listing(classes, domains, samples), captions, table)
 
 
-def _number_groups(images: list[_Row]) -> list[int] | None:
+def _number_groups(images: list[Row]) -> list[int] | None:
     """Numbers the groups in order of appearance, if there are any. An image without one is a group of its own."""
     if not any(image.group for image in images):
         return None
