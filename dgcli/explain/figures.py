@@ -28,7 +28,7 @@ FEWEST_POINTS = 4
 _MAX_LEGEND_ENTRIES = 12
 _DISTANCES = ("rationale", "feature", "logit")
 _MAX_LINEAR_RATIO = 30
-"""Curves whose values span a larger ratio get a logarithmic axis."""
+"""Curves whose peaks differ by a larger ratio get logarithmic axes."""
 _THUMBNAIL_PIXELS = 300
 
 
@@ -107,22 +107,31 @@ def draw_centres(stem: Path, logs: Mapping[str, Sequence[LogLine]]) -> None:
 def _centres_figure(logs: Mapping[str, Sequence[LogLine]]) -> Figure:
     figure = Figure(figsize=(10, max(2.8, 0.2 * len(logs))), layout="constrained")
     panels = figure.subplots(1, len(_DISTANCES))
+    # The panels are read side by side, so they are all logarithmic or all linear.
+    logarithmic = _need_logarithms(logs)
     handles: dict[str, Artist] = {}
     for axes, kind in zip(panels, _DISTANCES, strict=True):
         for index, (label, log) in enumerate(logs.items()):
             steps = [line.step for line in log]
             distances = [line.centres[kind] for line in log]
             (handles[label],) = axes.plot(steps, distances, markersize=3, **_series_style(index, len(logs)))
-        _set_y_scale(axes, [line.centres[kind] for log in logs.values() for line in log])
+        _set_y_scale(axes, logarithmic=logarithmic)
         axes.set(title=f"{kind.capitalize()} to its class's centre", xlabel="step")
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5]))
     if len(logs) > 1:
         _add_legend(panels[-1], handles)
     return figure
 
 
-def _set_y_scale(axes: Axes, values: list[float]) -> None:
-    if 0 < min(values) * _MAX_LINEAR_RATIO < max(values) < math.inf:
+def _need_logarithms(logs: Mapping[str, Sequence[LogLine]]) -> bool:
+    """Whether linear axes would flatten a run's curve. The runs' peaks decide, as every curve starts near zero."""
+    peaks_by_kind = [[max(line.centres[kind] for line in log) for log in logs.values()] for kind in _DISTANCES]
+    drawable = all(0 < peak < math.inf for peaks in peaks_by_kind for peak in peaks)
+    return drawable and any(max(peaks) > min(peaks) * _MAX_LINEAR_RATIO for peaks in peaks_by_kind)
+
+
+def _set_y_scale(axes: Axes, *, logarithmic: bool) -> None:
+    if logarithmic:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")  # the usual labels are mathtext, which is off
         axes.yaxis.set_minor_formatter("")

@@ -16,6 +16,7 @@ from dgcli.explain.subjects import from_files
 from dgcli.inference.loading import load_model
 from dgcli.runs.datasets import splits_of
 from dgcli.runs.folder import RunFolder
+from dgcli.runs.records import LogLine
 from tests.support.cli import dgcli
 from tests.support.toy import FINE_TUNE, toy_dataset
 
@@ -104,3 +105,18 @@ def test_users_names_stay_text(values):
     ((label, rows),) = by_first_column("plot.csv").items()
     assert label == rows[0]["class"] == f"'{ODD_NAME}"
     assert [row["heat"] for row in rows] == ([""] if values is None else ["1.0"] * 4)
+
+
+def rising_log(logit_peak):
+    scores = {"validation": {}, "validation_score": 0, "validation_loss": 0, "losses": {}, "seconds": 0}
+    return [
+        LogLine(step=0, centres={"rationale": 0.1, "feature": 100, "logit": 0.01}, **scores),
+        LogLine(step=300, centres={"rationale": 1, "feature": 1000, "logit": logit_peak}, **scores),
+    ]
+
+
+@pytest.mark.parametrize(("logit_peak", "scale"), [(6, "linear"), (600, "log"), (np.inf, "linear")])
+def test_centre_curves_are_all_linear_unless_one_run_dwarfs_another(logit_peak, scale):
+    figure = figures._centres_figure({"ERM": rising_log(logit_peak), "RIDG": rising_log(2)})
+    assert [axes.get_yscale() for axes in figure.axes] == [scale] * 3
+    assert all(step % 100 == 0 for step in figure.axes[0].get_xticks())

@@ -91,7 +91,7 @@ def training_curves(curves: dict[str, dict[str, list[Step]]], names: Sequence[st
             (handles[name],) = axes.plot(x, [100 * step.validation for step in steps], color=colour, marker=marker)
             if all(target in step.test for step in steps):
                 axes.plot(x, [100 * step.test[target] for step in steps], color=colour, linestyle="--", linewidth=1)
-        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5]))
         axes.set_xlabel("Step")
     if any(line.get_linestyle() == "--" for axes in panels for line in axes.lines):
         handles["Target accuracy (dashed)"] = Line2D([], [], color=_SOFT_INK, linestyle="--", linewidth=1)
