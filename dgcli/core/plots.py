@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from dgcli.core.csv_text import csv_text
 from dgcli.core.files import data_uri, replacing, write_text
@@ -39,6 +41,11 @@ def file_names(*plots: str, png: bool = True) -> tuple[str, ...]:
     """Returns the names of the files that `save_plot` writes for these plots."""
     suffixes = ("png", "pdf", "csv") if png else ("pdf", "csv")
     return tuple(f"{plot}.{suffix}" for plot in plots for suffix in suffixes)
+
+
+def set_step_ticks(axes: Axes) -> None:
+    """Puts the ticks of an x axis of training steps on round numbers."""
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5]))
 
 
 def save_plot(

@@ -12,12 +12,11 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from PIL import Image
 from sklearn.manifold import TSNE
 
 from dgcli.core.names import readable
-from dgcli.core.plots import save_plot
+from dgcli.core.plots import save_plot, set_step_ticks
 from dgcli.data.transforms import Box
 from dgcli.explain.pictures import overlay
 from dgcli.runs.records import LogLine
@@ -117,14 +116,14 @@ def _centres_figure(logs: Mapping[str, Sequence[LogLine]]) -> Figure:
             (handles[label],) = axes.plot(steps, distances, markersize=3, **_series_style(index, len(logs)))
         _set_y_scale(axes, logarithmic=logarithmic)
         axes.set(title=f"{kind.capitalize()} to its class's centre", xlabel="step")
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5]))
+        set_step_ticks(axes)
     if len(logs) > 1:
         _add_legend(panels[-1], handles)
     return figure
 
 
 def _need_logarithms(logs: Mapping[str, Sequence[LogLine]]) -> bool:
-    """Whether linear axes would flatten a run's curve. The runs' peaks decide, as every curve starts near zero."""
+    """Whether linear axes would flatten a run's curve. Peaks decide, as an untrained model's distances are tiny."""
     peaks_by_kind = [[max(line.centres[kind] for line in log) for log in logs.values()] for kind in _DISTANCES]
     drawable = all(0 < peak < math.inf for peaks in peaks_by_kind for peak in peaks)
     return drawable and any(max(peaks) > min(peaks) * _MAX_LINEAR_RATIO for peaks in peaks_by_kind)

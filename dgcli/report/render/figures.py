@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
-from dgcli.core.plots import Style
+from dgcli.core.plots import Style, set_step_ticks
 from dgcli.core.tables import Table, printable
 from dgcli.report.load.entries import Entry, Step
 from dgcli.report.statistics import Cell
@@ -91,7 +91,7 @@ def training_curves(curves: dict[str, dict[str, list[Step]]], names: Sequence[st
             (handles[name],) = axes.plot(x, [100 * step.validation for step in steps], color=colour, marker=marker)
             if all(target in step.test for step in steps):
                 axes.plot(x, [100 * step.test[target] for step in steps], color=colour, linestyle="--", linewidth=1)
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5]))
+        set_step_ticks(axes)
         axes.set_xlabel("Step")
     if any(line.get_linestyle() == "--" for axes in panels for line in axes.lines):
         handles["Target accuracy (dashed)"] = Line2D([], [], color=_SOFT_INK, linestyle="--", linewidth=1)
